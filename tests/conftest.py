@@ -1,0 +1,45 @@
+import os
+import sys
+import uuid
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+os.environ["SPARK_LOCAL_IP"] = "127.0.0.1"
+os.environ["PYSPARK_PYTHON"] = sys.executable
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+# Only the tests that ask for HDFS may see it, or it would be every session's default.
+HADOOP_CONF_DIR = os.environ.pop("HADOOP_CONF_DIR", None)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+def required(name, value, fix):
+    if not value:
+        pytest.fail(f"{name} is not set: {fix}")
+    return value
+
+
+@pytest.fixture
+def spark():
+    """One local[2] session, shared until a test needs another master."""
+    from tests.sessions import session
+
+    return session("local[2]")
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    fix = "point it at the folder that holds mnist/, tfrecord/ and idx/"
+    return Path(required("TFOS_TEST_DATA", os.environ.get("TFOS_TEST_DATA"), fix))
+
+
+@pytest.fixture
+def hdfs(monkeypatch):
+    """A fresh folder on the real HDFS, as a full URI."""
+    fix = 'run eval "$(./build.sh services start hdfs)"'
+    monkeypatch.setenv("HADOOP_CONF_DIR", required("HADOOP_CONF_DIR", HADOOP_CONF_DIR, fix))
+    return f"{required('TFOS_HDFS', os.environ.get('TFOS_HDFS'), fix)}/tests/{uuid.uuid4().hex}"
