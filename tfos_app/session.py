@@ -1,0 +1,80 @@
+"""Finds the user's Spark session, and reads paths the way it does."""
+
+import os
+import sys
+from typing import TYPE_CHECKING, Any
+
+from tfos_app import storage
+from tfos_app.errors import SpecError
+from tfos_app.storage.uris import parse
+
+if TYPE_CHECKING:
+    from pyspark.sql import SparkSession
+
+
+def active_session() -> "SparkSession | None":
+    """The running session, from any thread. Never imports pyspark first, nor starts Spark."""
+    if "pyspark" not in sys.modules:
+        return None
+    from pyspark import SparkContext
+    from pyspark.sql import SparkSession
+
+    context = SparkContext._active_spark_context
+    if context is None or context._jsc is None:
+        return _connect_session()
+    # Spark's active session is per thread, and a program may have made only a context.
+    return SparkSession.getActiveSession() or SparkSession.builder.getOrCreate()
+
+
+def resolve(spark: "SparkSession | None", uri: str | os.PathLike[str]) -> str:
+    """The resolved URI that `uri` means to `spark`, or to this host if `spark` is None."""
+    if spark is None:
+        return storage.resolve(uri)
+    default_fs = _setting(spark, "fs.defaultFS", "file:///")
+    return storage.resolve(uri, default_fs, _working_dir(spark, uri, default_fs))
+
+
+def _connect_session() -> "SparkSession | None":
+    module = sys.modules.get("pyspark.sql.connect.session")
+    if module is None:
+        return None
+    found: SparkSession | None = (
+        module.SparkSession.getActiveSession() or module.SparkSession._default_session
+    )
+    return found
+
+
+def _jvm(spark: "SparkSession") -> Any:
+    """None for a Spark Connect session."""
+    return vars(spark).get("_jvm")
+
+
+def _setting(spark: "SparkSession", key: str, default: str) -> str:
+    if _jvm(spark) is None:
+        found = spark.conf.get(key, None) or spark.conf.get(f"spark.hadoop.{key}", None)
+        return found or default
+    # Unlike the context's settings, these include what `spark.conf.set` has changed.
+    return str(spark._jsparkSession.sessionState().newHadoopConf().getTrimmed(key, default))
+
+
+def _working_dir(spark: "SparkSession", uri: object, default_fs: str) -> str | None:
+    """Worked out from settings, since making a Hadoop FileSystem may contact the cluster."""
+    if not _is_relative(uri):
+        return None
+    jvm, scheme = _jvm(spark), parse(default_fs).scheme
+    if jvm is None:
+        raise SpecError(
+            f"{uri!r} is relative, and a Spark Connect server does not tell its working "
+            "directory. Give an absolute path or a full URI."
+        )
+    if scheme == "file":
+        # The JVM stays where it started, even after os.chdir.
+        return str(jvm.System.getProperty("user.dir"))
+    homes = _setting(spark, "dfs.user.home.dir.prefix", "/user") if scheme == "hdfs" else "/user"
+    user = jvm.org.apache.hadoop.security.UserGroupInformation.getCurrentUser().getShortUserName()
+    return storage.resolve(f"{homes}/{user}", default_fs)
+
+
+def _is_relative(uri: object) -> bool:
+    text = os.fspath(uri) if isinstance(uri, os.PathLike) else uri
+    return isinstance(text, str) and bool(text) and not parse(text).path.startswith("/")

@@ -1,0 +1,96 @@
+"""Looks at, lists, makes, moves and removes files and folders."""
+
+import contextlib
+
+from tfos_app.errors import SpecError
+from tfos_app.storage.failures import StorageRefused, missing, translated
+from tfos_app.storage.schemes import locate
+from tfos_app.storage.store import Entry, Status
+from tfos_app.storage.uris import basename, join, parent, split
+
+
+def find(uri: str) -> Entry | None:
+    with translated("look at", uri):
+        store, path = locate(uri)
+        try:
+            return _entry(uri, store.status(path))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+
+def exists(uri: str) -> bool:
+    return find(uri) is not None
+
+
+def is_dir(uri: str) -> bool:
+    entry = find(uri)
+    return entry is not None and entry.is_dir
+
+
+def list_dir(uri: str) -> list[Entry]:
+    """What a folder holds, hidden names too, sorted by name. A missing folder holds nothing."""
+    entry = find(uri)
+    if entry and not entry.is_dir:
+        raise StorageRefused(f"Cannot list {uri}: it is a file, not a directory. Give a folder.")
+    return _children(uri) if entry else []
+
+
+def list_files(uri: str) -> list[Entry]:
+    """Every file at or under `uri`, hidden ones too, sorted by URI."""
+    return sorted((entry for entry in walk(uri) if not entry.is_dir), key=lambda entry: entry.uri)
+
+
+def walk(uri: str) -> list[Entry]:
+    """`uri` and everything under it, each folder before what it holds."""
+    root = find(uri)
+    entries = [root] if root else []
+    for entry in entries:
+        if entry.is_dir:
+            entries.extend(_children(entry.uri))
+    return entries
+
+
+def make_dirs(uri: str) -> None:
+    with translated("make the folder", uri):
+        store, path = locate(uri)
+        store.make_dirs(path)
+
+
+def remove(uri: str) -> None:
+    """Removes a file or a whole tree, if it is there."""
+    if not basename(join(uri)):
+        raise SpecError(f"{uri} is the root of its store and is never removed. Name a folder.")
+    with translated("remove", uri), contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        store, path = locate(uri)
+        store.remove(path)
+
+
+def move(src: str, dst: str) -> None:
+    """Renames within one store, making parents. Only a file may replace, and only a file."""
+    if split(src).at("/") != split(dst).at("/"):
+        raise SpecError(f"Cannot move {src} to another store, {dst}. Use download and upload.")
+    source, target = find(src), find(dst)
+    if source is None:
+        raise missing(src)
+    if target and (target.is_dir or source.is_dir):
+        raise StorageRefused(f"Cannot move {src} to {dst}, which exists. Remove that first.")
+    if dst.startswith(src.rstrip("/") + "/"):
+        raise StorageRefused(f"Cannot move {src} into itself, to {dst}. Choose another place.")
+    if src != dst:
+        make_dirs(parent(dst))
+        with translated(f"move to {dst} from", src):
+            store, path = locate(src)
+            store.rename(path, split(dst).path, replace=not source.is_dir)
+
+
+def _children(uri: str) -> list[Entry]:
+    with translated("list", uri):
+        store, path = locate(uri)
+        try:
+            return [_entry(join(uri, name), found) for name, found in sorted(store.children(path))]
+        except FileNotFoundError:
+            return []
+
+
+def _entry(uri: str, status: Status) -> Entry:
+    return Entry(uri, basename(uri), 0 if status.is_dir else status.size, status.is_dir)

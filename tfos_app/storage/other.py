@@ -1,0 +1,60 @@
+"""Any other installed fsspec file system. A rename is only as atomic as that store makes it."""
+
+import posixpath
+from collections.abc import Iterator
+from typing import Any, BinaryIO, cast
+
+from fsspec.core import url_to_fs
+
+from tfos_app.storage.store import Status
+
+
+class FsspecStore:
+    def __init__(self, scheme: str, authority: str) -> None:
+        self._root = f"{scheme}://{authority}"
+        self._fs, _ = url_to_fs(f"{self._root}/", use_listings_cache=False)
+
+    def status(self, path: str) -> Status:
+        return _status(self._fs.info(self._root + path))
+
+    def children(self, path: str) -> Iterator[tuple[str, Status]]:
+        for info in self._fs.ls(self._root + path, detail=True):
+            yield posixpath.basename(info["name"].rstrip("/")), _status(info)
+
+    def make_dirs(self, path: str) -> None:
+        self._fs.makedirs(self._root + path, exist_ok=True)
+
+    # fsspec's own rm and mv read '*', '?' and '[' as patterns, so trees are walked here.
+    def remove(self, path: str) -> None:
+        if not self.status(path).is_dir:
+            self._fs.rm_file(self._root + path)
+            return
+        for name, _ in list(self.children(path)):
+            self.remove(posixpath.join(path, name))
+        # An object store's folder goes with its last file.
+        if self._fs.exists(self._root + path):
+            self._fs.rmdir(self._root + path)
+
+    def rename(self, src: str, dst: str, *, replace: bool) -> None:
+        if not replace and self._fs.exists(self._root + dst):
+            raise FileExistsError(dst)
+        self._copy(src, dst)
+        self.remove(src)
+
+    def open(self, path: str) -> BinaryIO:
+        return cast(BinaryIO, self._fs.open(self._root + path, "rb"))
+
+    def create(self, path: str) -> BinaryIO:
+        return cast(BinaryIO, self._fs.open(self._root + path, "wb"))
+
+    def _copy(self, src: str, dst: str) -> None:
+        if not self.status(src).is_dir:
+            self._fs.cp_file(self._root + src, self._root + dst)
+            return
+        self.make_dirs(dst)
+        for name, _ in list(self.children(src)):
+            self._copy(posixpath.join(src, name), posixpath.join(dst, name))
+
+
+def _status(info: dict[str, Any]) -> Status:
+    return Status(info.get("size") or 0, info["type"] == "directory")

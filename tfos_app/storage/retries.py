@@ -1,0 +1,99 @@
+"""Retries what may pass, and puts a deadline on a store that does not answer."""
+
+import contextvars
+import random
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Generic, TypeVar
+
+from tfos_app.errors import StorageError
+from tfos_app.storage import progress
+from tfos_app.storage.failures import StorageRefused
+
+T = TypeVar("T")
+
+_FIRST_PAUSE_S = 0.1
+_LONGEST_PAUSE_S = 5.0
+# So that the last try ends with the store's own error, not for lack of time.
+_SHORTEST_TRY_S = 1.0
+# Its own generator, to leave the user's seeded one alone.
+_jitter = random.SystemRandom()
+
+
+def with_retries(operation: Callable[[], T], what: str, timeout_s: float) -> T:
+    """Calls `operation`, which must be safe to repeat, until it works.
+
+    Gives up after `timeout_s` of failures or of silence. A call that is still moving bytes is
+    never cut off. An error that would only repeat is raised at once.
+    """
+    deadline = time.monotonic() + timeout_s
+    pause_s = _FIRST_PAUSE_S
+    failure: StorageError | None = None
+    while True:
+        call = _Call(operation)
+        if not call.wait(deadline, timeout_s):
+            earlier = f" Before that: {failure}" if failure else ""
+            cause = f"The store gave no answer. Check that it is up and reachable.{earlier}"
+            raise _gave_up(what, timeout_s, cause)
+        try:
+            return call.outcome.result()
+        except StorageRefused:
+            raise
+        except StorageError as error:
+            # Only once: a full disk takes some bytes on every try, which is no progress.
+            if failure is None:
+                deadline = call.extended(deadline, timeout_s)
+            failure = error
+        left_s = deadline - time.monotonic()
+        if left_s <= 0:
+            raise _gave_up(what, timeout_s, str(failure))
+        time.sleep(min(left_s, pause_s * _jitter.uniform(0.5, 1)))
+        pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
+
+
+class _Call(Generic[T]):
+    """One try, on a daemon thread, because a blocked client cannot be interrupted."""
+
+    def __init__(self, operation: Callable[[], T]) -> None:
+        self.outcome: Future[T] = Future()
+        self._progress = progress.Progress(outer=progress.current())
+        self._thread = threading.Thread(
+            target=contextvars.copy_context().run,
+            args=(self._run, operation),
+            name="tfos-storage",
+            daemon=True,
+        )
+        self._thread.start()
+
+    def wait(self, deadline: float, timeout_s: float) -> bool:
+        """Whether the call ended in time."""
+        deadline = max(deadline, time.monotonic() + min(timeout_s, _SHORTEST_TRY_S))
+        try:
+            while not self.outcome.done():
+                left_s = self.extended(deadline, timeout_s) - time.monotonic()
+                if left_s <= 0:
+                    return False
+                self._thread.join(min(left_s, threading.TIMEOUT_MAX))
+            return True
+        finally:
+            self._progress.abandoned = not self.outcome.done()
+
+    def extended(self, deadline: float, timeout_s: float) -> float:
+        last_at = self._progress.last_at
+        return deadline if last_at is None else max(deadline, last_at + timeout_s)
+
+    def _run(self, operation: Callable[[], T]) -> None:
+        progress.watched.set(self._progress)
+        try:
+            self.outcome.set_result(operation())
+        except BaseException as error:
+            self.outcome.set_exception(error)
+
+
+def _gave_up(what: str, timeout_s: float, cause: str) -> StorageError:
+    return StorageError(
+        f"Gave up after {timeout_s:g} s ({what}). {cause} "
+        "To wait longer, raise Timeouts(storage_s=...)."
+    )
