@@ -1,0 +1,95 @@
+# What every service needs: daemons with recorded pids, free ports and jars.
+
+die() {
+    printf 'build.sh services: %s\n' "$*" >&2
+    exit 1
+}
+
+# start_daemon NAME COMMAND...: does nothing if that daemon is running.
+start_daemon() {
+    local name=$1
+    if is_running "$name"; then return; fi
+    (
+        # An inherited descriptor would hold a caller's lock or pipe for the daemon's whole life.
+        for descriptor in "/proc/$BASHPID/fd"/*; do
+            descriptor=${descriptor##*/}
+            if ((descriptor > 2)); then exec {descriptor}>&-; fi
+        done
+        exec setsid "${@:2}"
+    ) </dev/null >>"$STATE/$name.log" 2>&1 &
+    echo $! >"$STATE/$name.pid"
+    identity $! >"$STATE/$name.identity" || true
+}
+
+# Pids are reused. With the boot and the start time, one names a single process of this checkout.
+identity() {
+    local stat fields
+    stat=$(cat "/proc/$1/stat" 2>/dev/null) || return
+    read -ra fields <<<"${stat##*) }"
+    [[ ${fields[0]} != Z ]] && echo "$1 ${fields[19]} $(</proc/sys/kernel/random/boot_id) $STATE"
+}
+
+is_running() {
+    local now
+    [[ -s $STATE/$1.pid && -s $STATE/$1.identity ]] && now=$(identity "$(<"$STATE/$1.pid")") &&
+        [[ $now == "$(<"$STATE/$1.identity")" ]]
+}
+
+stop_daemon() {
+    local signal tries
+    for signal in TERM KILL; do
+        is_running "$1" || break
+        kill "-$signal" "$(<"$STATE/$1.pid")" 2>/dev/null || true
+        # A frozen daemon acts on TERM only once it runs again.
+        kill -CONT "$(<"$STATE/$1.pid")" 2>/dev/null || true
+        for ((tries = 0; tries < 100; tries++)); do
+            is_running "$1" || break
+            sleep 0.1
+        done
+    done
+    if is_running "$1"; then die "The $1 (pid $(<"$STATE/$1.pid")) survived SIGKILL."; fi
+    rm -f "$STATE/$1.pid" "$STATE/$1.identity"
+}
+
+# wait_until SECONDS COMMAND...: ends early, with the log, if one of the service's DAEMONS dies.
+wait_until() {
+    local deadline=$((SECONDS + $1)) daemon output
+    until output=$("${@:2}" 2>&1); do
+        for daemon in "${DAEMONS[@]}"; do
+            is_running "$daemon" && continue
+            tail -n 30 "$STATE/$daemon.log" >&2
+            die "The $daemon stopped; see $STATE/$daemon.log. To start afresh, with new ports" \
+                "and no data, run ./build.sh services stop and remove $PWD."
+        done
+        ((SECONDS < deadline)) ||
+            die "Not ready after $1 s: ${output##*$'\n'} The logs are in $STATE."
+        sleep 0.3
+    done
+}
+
+# keep_ports VARIABLE...: sets each to a port that was free at the service's first start.
+keep_ports() {
+    [[ -s ports ]] || python "$SERVICES/free_ports.py" "$@" >ports
+    source ./ports
+}
+
+# fetch_jars POM: puts the POM's dependencies in ./jars.
+fetch_jars() {
+    if cmp -s "$1" jars/pom.xml; then return; fi
+    need_maven
+    echo "Fetching jars with Maven."
+    rm -rf jars
+    mkdir jars
+    cp "$1" pom.xml
+    mvn -B -q -Dstyle.color=never org.apache.maven.plugins:maven-dependency-plugin:3.8.1:copy-dependencies \
+        -DoutputDirectory=jars || die "Maven could not fetch the jars, for the reason above."
+    mv pom.xml jars/pom.xml
+}
+
+need_maven() {
+    if command -v mvn >/dev/null; then return; fi
+    ((EUID == 0)) && command -v apt-get >/dev/null ||
+        die "Maven is missing. Install it (Debian, Ubuntu: apt-get install maven)."
+    apt-get update -qq
+    DEBIAN_FRONTEND=noninteractive apt-get install -qqy --no-install-recommends maven
+}
