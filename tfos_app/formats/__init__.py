@@ -1,0 +1,1 @@
+"""File formats, read and written with neither Spark nor TensorFlow."""
