@@ -1,12 +1,13 @@
 """One feature of a batch: its serialized Feature messages, to and from an Arrow column."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from google.protobuf.message import DecodeError
+from numpy.typing import NDArray
 
 from tfos_app.errors import SpecError
 from tfos_app.formats import wire
@@ -33,6 +34,14 @@ def only_kind(name: str, kinds: Iterable[Kind | None]) -> Kind | None:
     return found[0] if found else None
 
 
+class _Packed(NamedTuple):
+    """Where each record's payload starts, when each list is one run of numbers or one string."""
+
+    kinds: list[Kind]
+    starts: wire.Offsets
+    has_payload: NDArray[np.bool_]
+
+
 class FeatureColumn:
     """A serialized Feature for each record; b"" where the record lacks the feature."""
 
@@ -42,35 +51,31 @@ class FeatureColumn:
         self._ends = offsets[1:]
         self._missing = offsets[:-1] == self._ends
         self._parsed: list[Any] | None = None
-        packed = self._find_packed(offsets[:-1])
-        self._starts = packed[1] if packed else None
-        self.kind = only_kind(name, packed[0] if packed else self._parsed_kinds())
+        self._packed = self._find_packed(offsets[:-1])
+        self.kind = only_kind(name, self._packed.kinds if self._packed else self._parsed_kinds())
 
     def to_lists(self) -> pa.Array:
         """A list for each record, or nulls with no type if no record has the feature."""
         if self.kind is None:
             return pa.nulls(len(self._cells))
-        lists = self._decode_packed()
+        lists = self._decode_packed(self._packed) if self._packed else None
         return self._decode_parsed(self.kind) if lists is None else lists
 
-    def _find_packed(self, starts: wire.Offsets) -> tuple[list[Kind], wire.Offsets] | None:
-        """Kinds and payload starts, if each list is one run of numbers or one byte string."""
+    def _find_packed(self, starts: wire.Offsets) -> _Packed | None:
         outer = wire.unwrap_field(self._data, starts, self._ends)
         if outer is None or outer[0].max(initial=0) > max(Kind):
             return None
         inner = wire.unwrap_field(self._data, outer[1], self._ends)
         if inner is None or inner[0].max(initial=0) > 1:
             return None
-        self._has_payload = inner[0] == 1
-        return [Kind(number) for number in np.unique(outer[0]).tolist() if number], inner[1]
+        kinds = [Kind(number) for number in np.unique(outer[0]).tolist() if number]
+        return _Packed(kinds, inner[1], inner[0] == 1)
 
-    def _decode_packed(self) -> pa.Array | None:
-        if self._starts is None:
-            return None
-        payloads = wire.gather(self._data, self._starts, self._ends)
+    def _decode_packed(self, packed: _Packed) -> pa.Array | None:
+        payloads = wire.gather(self._data, packed.starts, self._ends)
         if self.kind is Kind.BYTES:
-            values = payloads.filter(self._has_payload).cast(pa.binary())
-            return self._lists(values, wire.offsets_of(self._has_payload))
+            values = payloads.filter(packed.has_payload).cast(pa.binary())
+            return self._lists(values, wire.offsets_of(packed.has_payload))
         data, offsets = wire.buffers_of(payloads)
         if self.kind is Kind.FLOAT:
             return None if (offsets % 4).any() else self._lists(data.view("<f4"), offsets // 4)

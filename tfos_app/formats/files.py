@@ -142,7 +142,7 @@ def _plan_file(file: storage.Entry, target_bytes: int) -> list[Split]:
         if is_tfrecord(stream):
             return [Split(file.uri, file.size)]
         if head == b"PAR1":
-            return _plan_parquet(file.uri, stream, target_bytes)
+            return _plan_parquet(file, stream, target_bytes)
     raise SpecError(
         f"{file.uri} is neither TFRecord nor Parquet, or is damaged at offset 0. Point at a folder "
         "that holds only data files (such as a train subfolder), or load it with Spark and pass "
@@ -150,19 +150,21 @@ def _plan_file(file: storage.Entry, target_bytes: int) -> list[Split]:
     )
 
 
-def _plan_parquet(uri: str, stream: IO[bytes], target_bytes: int) -> list[Split]:
-    with _parquet_errors(uri):
+def _plan_parquet(file: storage.Entry, stream: IO[bytes], target_bytes: int) -> list[Split]:
+    with _parquet_errors(file.uri):
         metadata = pq.read_metadata(stream)
+        groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
+    # A group's size is its share of the file: on a damaged footer, asking pyarrow for the sizes
+    # of its columns aborts the process.
+    weights = {i: max(group.total_byte_size, 1) for i, group in enumerate(groups) if group.num_rows}
+    total = sum(weights.values())
     splits: list[Split] = []
-    for index in range(metadata.num_row_groups):
-        group = metadata.row_group(index)
-        if not group.num_rows:
-            continue
-        size = sum(group.column(i).total_compressed_size for i in range(group.num_columns))
+    for index, weight in weights.items():
+        size = max(file.size * weight // total, 1)
         fits = splits and splits[-1].size + size <= target_bytes
-        start = splits.pop() if fits else Split(uri, 0)
-        splits.append(Split(uri, start.size + size, "Parquet", (*start.row_groups, index)))
-    return splits or [Split(uri, 0, "Parquet")]
+        start = splits.pop() if fits else Split(file.uri, 0)
+        splits.append(Split(file.uri, start.size + size, "Parquet", (*start.row_groups, index)))
+    return splits or [Split(file.uri, 0, "Parquet")]
 
 
 def _require_one_format(uri: str, splits: Sequence[Split]) -> None:

@@ -99,7 +99,7 @@ def unwrap_field(data: Bytes, starts: Offsets, ends: Offsets) -> tuple[Bytes, Of
     delimited = (tags & 0x87 == 2) & (tags > 7)
     if more.any() or (places + lengths != ends).any() or (delimited != filled).any():
         return None
-    return tags >> 3, places
+    return (tags >> 3).astype(np.uint8), places
 
 
 def gather(data: Bytes, starts: Offsets, ends: Offsets) -> pa.Array:
