@@ -1,0 +1,1 @@
+"""MNIST, the library's example."""

@@ -1,0 +1,161 @@
+"""MNIST as people download it, to arrays, DataFrames and TFRecords."""
+
+from __future__ import annotations
+
+import re
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from tfos_app import storage
+from tfos_app.errors import SpecError, StorageError
+from tfos_app.formats.idx import read_idx
+from tfos_app.formats.output import check_output
+from tfos_app.session import resolve
+from tfos_app.tfrecords import write_tfrecords
+
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame, SparkSession
+
+SplitName = Literal["train", "test"]
+Digits = tuple[NDArray[np.uint8], NDArray[np.int64]]
+
+SAMPLE_DIR = Path(__file__).parent / "sample"
+SPLITS: tuple[SplitName, ...] = ("train", "test")
+PIXELS = 784
+
+_FILE_NAME = re.compile(
+    r"(train|t10k|test)[-_.](images|labels)([-_.]idx\d?)?([-_.]ubyte)?( ?\(\d+\))?(\.gz)?",
+    re.IGNORECASE,
+)
+
+
+def load_split(uri: str, split: SplitName) -> Digits:
+    """Images [n, 784] and labels [n], from a resolved URI of a folder of IDX files or a zip."""
+    if split not in SPLITS:
+        raise SpecError(f"split must be 'train' or 'test', not {split!r}.")
+    if not storage.exists(uri):
+        raise SpecError(f"{uri} does not exist. Point at a folder or a zip of MNIST's IDX files.")
+    read = _read_from_folder if storage.is_dir(uri) else _read_from_zip
+    images, labels = read(uri, split, "images"), read(uri, split, "labels")
+    _check_digits(f"{uri}, {split}", images, labels)
+    return images.reshape(-1, PIXELS), labels.astype(np.int64)
+
+
+def load_source(spark: SparkSession, source: str) -> dict[SplitName, Digits]:
+    """Both splits. A path with no scheme that Spark's file system lacks may be on this disk."""
+    uri = resolve(spark, source)
+    if not storage.exists(uri) and Path(source).exists():
+        uri = resolve(spark, f"file://{Path(source).absolute()}")
+    return {split: load_split(uri, split) for split in SPLITS}
+
+
+def output_uris(spark: SparkSession, output: str, *, overwrite: bool) -> dict[SplitName, str]:
+    """Where each split goes under `output`, once both places are known to be free."""
+    root = resolve(spark, output)
+    uris = {split: storage.join(root, split) for split in SPLITS}
+    for uri in uris.values():
+        check_output(uri, overwrite=overwrite)
+    return uris
+
+
+def to_dataframe(spark: SparkSession, digits: Digits, partitions: int = 10) -> DataFrame:
+    """The columns `image` and `label`, in order. The pixels travel to the tasks as bytes."""
+    if partitions < 1:
+        raise SpecError(f"partitions must be 1 or more, not {partitions}.")
+    images, labels = digits
+
+    def look_up(row_numbers: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        for batch in row_numbers:
+            rows = batch.column(0).to_numpy()
+            offsets = np.arange(len(rows) + 1, dtype=np.int32) * PIXELS
+            pixels = pa.ListArray.from_arrays(offsets, images[rows].astype(np.int16).ravel())
+            yield pa.record_batch({"image": pixels, "label": labels[rows]})
+
+    numbers = spark.range(len(labels), numPartitions=partitions)
+    return numbers.mapInArrow(look_up, "image array<smallint>, label bigint")
+
+
+def convert(
+    spark: SparkSession, source: str, output: str, *, partitions: int = 10, overwrite: bool = False
+) -> dict[str, int]:
+    """Writes `output`/train and `output`/test as TFRecords, and returns their row counts."""
+    uris = output_uris(spark, output, overwrite=overwrite)
+    splits = load_source(spark, source)
+    for split, digits in splits.items():
+        write_tfrecords(to_dataframe(spark, digits, partitions), uris[split], overwrite=overwrite)
+    return {split: len(labels) for split, (_, labels) in splits.items()}
+
+
+def _read_from_folder(uri: str, split: SplitName, content: str) -> NDArray[Any]:
+    files = {file.uri.removeprefix(uri).lstrip("/"): file.uri for file in storage.list_files(uri)}
+    found = files[_find(uri, files, split, content)]
+    with storage.open_read(found) as stream:
+        return read_idx(stream, found)
+
+
+def _read_from_zip(uri: str, split: SplitName, content: str) -> NDArray[Any]:
+    try:
+        with storage.open_read(uri) as data, zipfile.ZipFile(data) as archive:
+            member = _find(uri, archive.namelist(), split, content)
+            with archive.open(member) as stream:
+                return read_idx(stream, f"{member} in {uri}")
+    except StorageError:
+        raise
+    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError) as error:
+        raise SpecError(
+            f"{uri} is neither a folder nor a readable zip ({error}). Point at the folder that "
+            "holds MNIST's four IDX files, or at a zip of them."
+        ) from None
+
+
+def _find(uri: str, paths: Iterable[str], split: SplitName, content: str) -> str:
+    """The file nearest the top. Copies of it, such as a gzipped one, often lie beside or below."""
+    matches = sorted(path for path in paths if _role(path) == (split, content))
+    if not matches:
+        prefix, rank = "train" if split == "train" else "t10k", 3 if content == "images" else 1
+        raise SpecError(
+            f"{uri} has no {prefix}-{content}-idx{rank}-ubyte, gzipped or not. Point at the "
+            "folder that holds MNIST's four IDX files, or at a zip of them."
+        )
+    best = min(matches, key=lambda path: len(_parts(path)))
+    for other in matches:
+        if _data_folder(other) != _data_folder(best) and len(_parts(other)) == len(_parts(best)):
+            raise SpecError(f"{uri} holds both {best} and {other}. Point at one of their folders.")
+    return best
+
+
+def _role(path: str) -> tuple[str, str] | None:
+    parts = _parts(path)
+    found = _FILE_NAME.fullmatch(parts[-1])
+    if not found or any(part == "__MACOSX" or re.match(r"\.[^.]", part) for part in parts):
+        return None
+    return "train" if found[1].lower() == "train" else "test", found[2].lower()
+
+
+def _parts(path: str) -> list[str]:
+    return re.split(r"[/\\]", path)  # some Windows tools write backslashes in a zip
+
+
+def _data_folder(path: str) -> list[str]:
+    """Unpacking a .gz often makes a folder named after the file, which does not count."""
+    return [part for part in _parts(path) if not _FILE_NAME.fullmatch(part)]
+
+
+def _check_digits(place: str, images: NDArray[Any], labels: NDArray[Any]) -> None:
+    if images.dtype != np.uint8 or images.shape[1:] not in ((28, 28), (28, 28, 1), (PIXELS,)):
+        raise SpecError(
+            f"{place}: the images file holds {images.dtype} {images.shape}, "
+            "but MNIST's holds uint8 (n, 28, 28). Check that it is the right file."
+        )
+    if labels.dtype.kind not in "iu" or labels.shape != (len(images),):
+        raise SpecError(
+            f"{place}: the labels file holds {labels.dtype} {labels.shape}, but there must be one "
+            f"integer for each of the {len(images):,} images. Check that the two belong together."
+        )
