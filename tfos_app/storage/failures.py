@@ -25,6 +25,7 @@ _REACH = (
     "for HDFS, also check the address and HADOOP_CONF_DIR."
 )
 
+_REMOTE_ERROR = re.compile(r'\w*RPCError\("[\w.$]*?(\w+)", "(.*?)(?:"\))?$', re.DOTALL)
 _REFUSED_BY_ERRNO = {
     errno.EACCES: _ACCESS,
     errno.EPERM: _ACCESS,
@@ -36,8 +37,7 @@ _REFUSED_BY_ERRNO = {
 }
 # hdfs-native gives the server's exception only as text.
 _REFUSED_BY_TEXT = {
-    r"ParentNotDirectoryException|\(is not a directory\)": _KIND,
-    r"SIMPLE authentication is not enabled|GSSAPI|SASL": _LOGIN,
+    r"SIMPLE authentication is not enabled|GSSAPIError|SASLError|NoSASLMechanism": _LOGIN,
     r"AccessControlException|Permission denied": _ACCESS,
     r"InvalidPathException|Invalid path name|PathComponentTooLongException": _NAME,
 }
@@ -83,6 +83,8 @@ def _explain(error: BaseException, action: str, uri: str) -> StorageError:
 def _cause(error: BaseException) -> str:
     text = getattr(error, "strerror", None) or str(error)
     text = re.split(r"(?:\n\s*|\\n\\t)at [\w.$/]+", text)[0]
+    if remote := _REMOTE_ERROR.match(text):
+        text = f"{remote[1]}: {remote[2]}".replace('\\"', '"').replace("\\n", " ")
     return " ".join(text.split()).rstrip(".") or type(error).__name__
 
 

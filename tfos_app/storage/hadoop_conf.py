@@ -20,10 +20,21 @@ def folder() -> Path | None:
 
 def default_fs() -> str:
     """The value of fs.defaultFS, or "" if it has none."""
-    conf_dir = folder()
-    values = _read(conf_dir / "core-site.xml") if conf_dir else {}
+    values = _settings()
     value = values.get("fs.defaultFS") or values.get("fs.default.name", "")
     return _VARIABLE.sub(lambda match: values.get(match[1], match[0]), value)
+
+
+def is_name_service(authority: str) -> bool:
+    """Whether `authority` stands for a group of NameNodes, not for one host."""
+    return f"dfs.ha.namenodes.{authority}" in _settings()
+
+
+def _settings() -> dict[str, str]:
+    conf_dir = folder()
+    if conf_dir is None:
+        return {}
+    return _read(conf_dir / "core-site.xml") | _read(conf_dir / "hdfs-site.xml")
 
 
 def _read(file: Path) -> dict[str, str]:

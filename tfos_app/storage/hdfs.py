@@ -1,17 +1,29 @@
 """HDFS through hdfs-native's own client, since its fsspec class cuts names at '?' and '#'."""
 
+import os
 import posixpath
+import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import BinaryIO, cast
 
 from hdfs_native import Client, WriteOptions
 
+from tfos_app.errors import SpecError
+from tfos_app.storage import hadoop_conf
 from tfos_app.storage.store import Status
+
+_DEFAULT_PORT = 8020
+# By default the client tries a dead NameNode for minutes. That is left so only for a name
+# service, where it rides out a failover.
+_FAIL_FAST = {"dfs.client.failover.max.attempts": "1"}
+
+_reading_pids: set[int] = set()
 
 
 class HdfsStore:
     def __init__(self, scheme: str, authority: str) -> None:
-        self._client = Client(f"{scheme}://{authority}")
+        self._client = Client(*client_arguments(scheme, authority))
 
     def status(self, path: str) -> Status:
         found = self._client.get_file_info(path)
@@ -22,16 +34,60 @@ class HdfsStore:
             yield posixpath.basename(found.path), Status(found.length, found.isdir)
 
     def make_dirs(self, path: str) -> None:
-        self._client.mkdirs(path, create_parent=True)
+        with _as_os_errors(path):
+            self._client.mkdirs(path, create_parent=True)
 
     def remove(self, path: str) -> None:
-        self._client.delete(path, recursive=True)
+        with _as_os_errors(path):
+            self._client.delete(path, recursive=True)
 
     def rename(self, src: str, dst: str, *, replace: bool) -> None:
-        self._client.rename(src, dst, overwrite=replace)
+        with _as_os_errors(dst):
+            self._client.rename(src, dst, overwrite=replace)
 
     def open(self, path: str) -> BinaryIO:
-        return cast(BinaryIO, self._client.read(path))
+        _refuse_read_after_fork(path)
+        try:
+            with _as_os_errors(path):
+                return cast(BinaryIO, self._client.read(path))
+        except FileNotFoundError:
+            if self.status(path).is_dir:
+                raise IsADirectoryError(f"{path} is a directory") from None
+            raise
 
     def create(self, path: str) -> BinaryIO:
-        return cast(BinaryIO, self._client.create(path, WriteOptions(overwrite=False)))
+        with _as_os_errors(path):
+            return cast(BinaryIO, self._client.create(path, WriteOptions(overwrite=False)))
+
+
+def client_arguments(scheme: str, authority: str) -> tuple[str, dict[str, str]]:
+    """The URL and the settings for hdfs-native, which takes any bare host for a name service."""
+    if scheme == "viewfs" or hadoop_conf.is_name_service(authority):
+        return f"{scheme}://{authority}", {}
+    address = re.fullmatch(r"([\w.-]+|\[[\w:.]+\])(?::(\d{1,5}))?", authority)
+    if address is None or int(address[2] or 0) > 65535:
+        raise SpecError(f"hdfs://{authority} is not a NameNode's address. Write hdfs://HOST:PORT.")
+    return f"hdfs://{address[1]}:{address[2] or _DEFAULT_PORT}", _FAIL_FAST
+
+
+def _refuse_read_after_fork(path: str) -> None:
+    # hdfs-native pools the DataNode connections of all its clients. A forked child would take
+    # one of its parent's, wait for ever and spoil it for the parent.
+    if _reading_pids - {os.getpid()}:
+        raise SpecError(
+            f"Cannot read {path} from HDFS in a process forked from one that has read from HDFS. "
+            'Start the process with multiprocessing.get_context("spawn").'
+        )
+    _reading_pids.add(os.getpid())
+
+
+@contextmanager
+def _as_os_errors(path: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if re.search(r"\(is not a directory\)|ParentNotDirectoryException", str(error)):
+            raise NotADirectoryError(f"a parent of {path} is not a directory") from None
+        if "must both be directories" in str(error):
+            raise FileExistsError(f"{path} exists, and only one of the two is a folder") from None
+        raise

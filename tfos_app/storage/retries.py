@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from typing import Generic, TypeVar
 
 from tfos_app.errors import StorageError
-from tfos_app.storage import progress
+from tfos_app.storage import progress, schemes
 from tfos_app.storage.failures import StorageRefused
 
 T = TypeVar("T")
@@ -34,6 +34,7 @@ def with_retries(operation: Callable[[], T], what: str, timeout_s: float) -> T:
     while True:
         call = _Call(operation)
         if not call.wait(deadline, timeout_s):
+            schemes.reconnect()
             earlier = f" Before that: {failure}" if failure else ""
             cause = f"The store gave no answer. Check that it is up and reachable.{earlier}"
             raise _gave_up(what, timeout_s, cause)

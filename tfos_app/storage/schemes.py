@@ -10,9 +10,10 @@ from tfos_app.storage.uris import split
 
 HADOOP_SCHEMES = ("hdfs", "viewfs")
 
-# A forked child keeps its parent's clients here unused. Their threads do not exist in the child,
-# so using one or dropping one could wait for ever.
+# No client is ever dropped, since that waits for its threads, which may be stuck or, in a forked
+# child, gone. The pid in the key keeps such a child from using its parent's clients.
 _stores: dict[tuple[object, ...], Store] = {}
+_retired: list[Store] = []
 
 
 def locate(uri: str) -> tuple[Store, str]:
@@ -21,6 +22,12 @@ def locate(uri: str) -> tuple[Store, str]:
     settings = (hadoop_conf.folder(), os.environ.get("HADOOP_USER_NAME"))
     key = (os.getpid(), scheme, authority, settings)
     return _stores.get(key) or _stores.setdefault(key, _connect(scheme, authority)), path
+
+
+def reconnect() -> None:
+    """Makes later calls use new clients, since a silent connection may never come back."""
+    _retired.extend(list(_stores.values()))
+    _stores.clear()
 
 
 def check_scheme(scheme: str) -> None:

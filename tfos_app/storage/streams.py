@@ -36,7 +36,7 @@ class _Stream(io.RawIOBase):
 
 
 class Reader(_Stream):
-    """Keeps its own position, because hdfs-native panics on a seek or a read past the end."""
+    """Keeps its own position, because hdfs-native cannot seek past the end."""
 
     def __init__(self, inner: BinaryIO, uri: str) -> None:
         super().__init__(inner, uri)
