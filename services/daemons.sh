@@ -81,7 +81,7 @@ fetch_jars() {
     rm -rf jars
     mkdir jars
     cp "$1" pom.xml
-    mvn -B -q -Dstyle.color=never org.apache.maven.plugins:maven-dependency-plugin:3.8.1:copy-dependencies \
+    mvn -B -q org.apache.maven.plugins:maven-dependency-plugin:3.8.1:copy-dependencies \
         -DoutputDirectory=jars || die "Maven could not fetch the jars, for the reason above."
     mv pom.xml jars/pom.xml
 }

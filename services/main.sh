@@ -27,7 +27,7 @@ all_daemons() {
 
 start_service() (
     [[ -f $SERVICES/$1/service.sh ]] ||
-        die "Unknown service '$1'. Choose from: $(service_names | xargs)"
+        die "Unknown service '$1'. Choose from: $(service_names | paste -sd ' ')"
     source "$SERVICES/$1/service.sh"
     mkdir -p "$STATE/$1"
     cd "$STATE/$1"
@@ -43,7 +43,7 @@ stop_named() {
     elif grep -qxF -- "$1" <<<"$(all_daemons)"; then
         stop_daemon "$1"
     else
-        die "Cannot stop '$1'. Choose from: $( (service_names; all_daemons) | xargs)"
+        die "Cannot stop '$1'. Choose from: $( (service_names; all_daemons) | paste -sd ' ')"
     fi
 }
 

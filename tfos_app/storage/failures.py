@@ -33,7 +33,6 @@ _REFUSED_BY_ERRNO = {
     errno.ENAMETOOLONG: _NAME,
     errno.ELOOP: "Remove the loop of symbolic links.",
     errno.EXDEV: _DISKS,
-    errno.ENOTEMPTY: _KIND,
 }
 # hdfs-native gives the server's exception only as text.
 _REFUSED_BY_TEXT = {
@@ -44,7 +43,9 @@ _REFUSED_BY_TEXT = {
 _PASSING_BY_TEXT = {
     r"No space left|[Qq]uota ?[Ee]xceeded": _SPACE,
     r"SafeModeException": "Wait until the NameNode leaves safe mode.",
-    r"could only be written to": "Check that the DataNodes are up and have free space.",
+    r"could only be written to|DataTransferError|DataNode": (
+        "Check that the DataNodes are up, have free space and can be reached from this host."
+    ),
 }
 
 
@@ -83,6 +84,9 @@ def _explain(error: BaseException, action: str, uri: str) -> StorageError:
 def _cause(error: BaseException) -> str:
     text = getattr(error, "strerror", None) or str(error)
     text = re.split(r"(?:\n\s*|\\n\\t)at [\w.$/]+", text)[0]
+    if "DatanodeInfoProto" in text:
+        hosts = ", ".join(dict.fromkeys(re.findall(r"ip_addr: \W*([\w.:]+)", text)))
+        return f"no DataNode served it (tried {hosts})"
     if remote := _REMOTE_ERROR.match(text):
         text = f"{remote[1]}: {remote[2]}".replace('\\"', '"').replace("\\n", " ")
     return " ".join(text.split()).rstrip(".") or type(error).__name__

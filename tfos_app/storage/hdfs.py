@@ -57,7 +57,8 @@ class HdfsStore:
 
     def create(self, path: str) -> BinaryIO:
         with _as_os_errors(path):
-            return cast(BinaryIO, self._client.create(path, WriteOptions(overwrite=False)))
+            # Not the Python wrapper, whose finalizer closes again and can block any thread.
+            return cast(BinaryIO, self._client.inner.create(path, WriteOptions(overwrite=False)))
 
 
 def client_arguments(scheme: str, authority: str) -> tuple[str, dict[str, str]]:

@@ -18,6 +18,7 @@ _FIRST_PAUSE_S = 0.1
 _LONGEST_PAUSE_S = 5.0
 # So that the last try ends with the store's own error, not for lack of time.
 _SHORTEST_TRY_S = 1.0
+_SILENCE = "The store gave no answer. Check that it is up and that this host can reach it."
 # Its own generator, to leave the user's seeded one alone.
 _jitter = random.SystemRandom()
 
@@ -35,9 +36,7 @@ def with_retries(operation: Callable[[], T], what: str, timeout_s: float) -> T:
         call = _Call(operation)
         if not call.wait(deadline, timeout_s):
             schemes.reconnect()
-            earlier = f" Before that: {failure}" if failure else ""
-            cause = f"The store gave no answer. Check that it is up and reachable.{earlier}"
-            raise _gave_up(what, timeout_s, cause)
+            raise _gave_up(what, timeout_s, str(failure or _SILENCE))
         try:
             return call.outcome.result()
         except StorageRefused:

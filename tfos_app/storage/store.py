@@ -41,4 +41,4 @@ class Store(Protocol):
         """A seekable stream."""
 
     def create(self, path: str) -> BinaryIO:
-        """A new file in a folder that exists. It is durable once it is closed."""
+        """A new file in a folder that exists. Only `write` and `close` are used."""

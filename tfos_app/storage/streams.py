@@ -87,6 +87,7 @@ class Writer(_Stream):
     """Closing it leaves the file open, since wrappers such as TextIOWrapper close it early."""
 
     _failure: StorageError | None = None
+    _finishing = False
 
     def writable(self) -> bool:
         return True
@@ -107,10 +108,12 @@ class Writer(_Stream):
         if self._failure:
             raise self._failure
         with self._calling("write"):
+            self._finishing = True
             self._inner.close()
 
     def abort(self) -> None:
         """Drops what is still buffered."""
         self.close()
-        with contextlib.suppress(OSError), translated("close", self.name):
-            self._inner.close()
+        if not self._finishing:
+            with contextlib.suppress(OSError), translated("close", self.name):
+                self._inner.close()
