@@ -235,6 +235,13 @@ class TestLocal:
                 out.write(LARGE)
         assert names(str(tmp_path)) == []
 
+    def test_one_failed_file_fails_the_upload(self, tmp_path):
+        for index in range(20):
+            storage.write_bytes(f"{tmp_path}/in/{index}", b"")
+        (tmp_path / "out/7").mkdir(parents=True)
+        with pytest.raises(StorageError, match="out/7"):
+            storage.upload(tmp_path / "in", f"{tmp_path}/out")
+
     def test_import_loads_no_heavy_package(self):
         code = "import sys, tfos_app.storage, tfos_app.session; print(*sys.modules)"
         loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()

@@ -41,13 +41,11 @@ create() {
 
 configure() {
     site_xml "fs.defaultFS=$(address)" >conf/core-site.xml
-    # Without num-committed-allowed, closing a file often costs the client a half-second pause.
     site_xml \
         dfs.replication=1 \
         dfs.permissions.enabled=true \
         dfs.namenode.name.dir=name \
         dfs.namenode.http-address=127.0.0.1:0 \
-        dfs.namenode.file.close.num-committed-allowed=1 \
         dfs.namenode.safemode.extension=0 \
         dfs.namenode.safemode.threshold-pct=1 \
         dfs.namenode.datanode.registration.ip-hostname-check=false \
