@@ -1,0 +1,1 @@
+"""Times tfos-app beside the other ways to train the same model. Run `python -m benchmarks`."""

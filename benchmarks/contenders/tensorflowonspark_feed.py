@@ -1,0 +1,90 @@
+"""tensorflowonspark: Spark feeds rows to `tf_keras` under MultiWorkerMirroredStrategy."""
+
+import os
+import random
+import time
+from argparse import Namespace
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyspark
+from tensorflowonspark import TFCluster
+
+from benchmarks import loopback, trial, workload
+from benchmarks.spark import session
+from benchmarks.trial import WORKERS, Job, Outcome
+
+Row = tuple[bytes, int]  # bytes cross its queue faster than a list of 784 numbers
+# It needs one executor per node, so it cannot run on local[2].
+MASTER = f"local-cluster[{WORKERS},1,1024]"
+CONF = {"spark.python.daemon.module": loopback.__name__, "spark.locality.wait": "0"}
+
+
+def measure(job: Job) -> Outcome:
+    loopback.install()
+    os.environ["SPARK_HOME"] = str(Path(pyspark.__file__).parent)
+    images, labels = workload.read_mnist(job.data)
+    rows = [(image.tobytes(), int(label)) for image, label in zip(images, labels, strict=True)]
+    args = Namespace(job=job, rows=len(rows), outcome=job.scratch / "outcome")
+    with session(MASTER, CONF) as spark:
+        context = spark.sparkContext
+        require_loopback(context)
+        # Dealt here, because Spark's own split is uneven and would deadlock the last step.
+        shares = context.parallelize([rows[i::WORKERS] for i in range(WORKERS)], WORKERS).cache()
+        cluster = TFCluster.run(
+            context,
+            node,
+            args,
+            num_executors=WORKERS,
+            num_ps=0,
+            input_mode=TFCluster.InputMode.SPARK,
+            master_node="chief",
+        )
+        # One partition per worker and epoch, since the feed sleeps up to a second after each.
+        cluster.train(shares.flatMap(shuffled), num_epochs=job.epochs)
+        return await_outcome(args.outcome)
+
+
+def require_loopback(context: pyspark.SparkContext) -> None:
+    if not all(context.range(WORKERS).map(lambda _: loopback.is_installed()).collect()):
+        raise RuntimeError(f"the executors did not start {loopback.__name__} as their daemon")
+
+
+def shuffled(rows: list[Row]) -> list[Row]:
+    return random.Random().sample(rows, len(rows))
+
+
+def await_outcome(path: Path) -> Outcome:
+    # The feed returns once its queues are empty, which is before the last steps have run.
+    while not path.exists():
+        time.sleep(0.2)
+    return trial.load(path)
+
+
+def node(args: Namespace, ctx: Any) -> None:
+    # Only the nodes train, so the driver and the feeding tasks are spared loading Keras.
+    import tensorflow as tf
+
+    from benchmarks import tf_setup
+    from benchmarks.contenders import tf_keras_mirrored
+
+    def batches(batch_size: int) -> tf.data.Dataset:
+        return tf.data.Dataset.from_generator(
+            lambda: fed_batches(ctx.get_data_feed(), batch_size),
+            output_signature=tf_setup.batch_signature(batch_size),
+        ).prefetch(2)
+
+    outcome = tf_keras_mirrored.train(args.job, args.rows, batches)
+    if ctx.job_name == "chief":
+        unfinished = args.outcome.with_suffix(".partial")
+        trial.save(outcome, unfinished)
+        unfinished.rename(args.outcome)
+
+
+def fed_batches(feed: Any, batch_size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    while rows := feed.next_batch(batch_size):
+        images, labels = zip(*rows, strict=True)
+        pixels = np.frombuffer(b"".join(images), np.uint8).reshape(len(rows), -1)
+        yield pixels, np.array(labels, np.int32)

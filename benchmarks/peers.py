@@ -1,0 +1,29 @@
+"""The peers' environment, kept apart because their pins are not the project's."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+from benchmarks.processes import BUILD
+
+CONSTRAINTS = Path(__file__).with_name("peers-constraints.txt")
+ENVIRONMENT = BUILD / "peers"
+PYTHON = ENVIRONMENT / "bin" / "python"
+
+
+def pins() -> list[str]:
+    lines = CONSTRAINTS.read_text().splitlines()
+    return [line for line in lines if line and not line.startswith("#")]
+
+
+def install() -> None:
+    """Build the environment, unless an earlier run finished building it from the same pins."""
+    stamp, wanted = ENVIRONMENT / "installed-pins", "\n".join(pins())
+    if stamp.exists() and stamp.read_text() == wanted:
+        return
+    print(f"Installing the peers in {ENVIRONMENT}", file=sys.stderr)
+    if not PYTHON.exists():
+        subprocess.run([sys.executable, "-m", "venv", ENVIRONMENT], check=True)
+    command = [PYTHON, "-m", "pip", "install", "--quiet", *pins()]
+    subprocess.run(command, check=True, stdout=sys.stderr)
+    stamp.write_text(wanted)

@@ -1,0 +1,71 @@
+"""One run of one contender: what it is given, what it returns, and its process's entry point.
+
+This module runs in the peers' environment too, so it needs only the standard library.
+"""
+
+import importlib
+import pickle
+import sys
+from dataclasses import dataclass, field
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+WORKERS = 2
+BATCH_SIZE = 200  # rows behind one weight update, over all the workers that share it
+COPIES = 10  # of MNIST in the enlarged data set
+
+
+@dataclass(frozen=True)
+class Job:
+    data: Path  # MNIST's gzipped IDX files
+    records: Path  # the TFRecords made from them
+    scratch: Path  # an empty folder on local disk, removed after the trial
+    epochs: int
+
+
+@dataclass(frozen=True)
+class Outcome:
+    clock: list[float]  # wall time at the end of each epoch
+    rows_per_epoch: int
+    accuracy: float  # on the test set
+    note: str = ""
+    call_s: float | None = None  # the whole training call, start-up included
+    peak_bytes: dict[str, int] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if len(self.clock) < 2 or any(a >= b for a, b in pairwise(self.clock)):
+            raise ValueError(f"a steady state needs two or more rising times, not {self.clock}")
+
+    @property
+    def steady_s(self) -> float:
+        # The first epoch pays for tracing, compiling and loading, so the clock starts at its end.
+        return self.clock[-1] - self.clock[0]
+
+    @property
+    def rows_per_s(self) -> float:
+        return self.rows_per_epoch * (len(self.clock) - 1) / self.steady_s
+
+    @property
+    def updates_per_s(self) -> float:
+        return self.rows_per_s / BATCH_SIZE
+
+
+def save(value: Any, path: Path) -> None:
+    path.write_bytes(pickle.dumps(value))
+
+
+def load(path: Path) -> Any:
+    return pickle.loads(path.read_bytes())
+
+
+def main() -> None:
+    """Call `module:function` on the job in a folder, and leave its result there."""
+    entry, folder = sys.argv[1], Path(sys.argv[2])
+    module, function = entry.split(":")
+    result = getattr(importlib.import_module(module), function)(load(folder / "job"))
+    save(result, folder / "result")
+
+
+if __name__ == "__main__":
+    main()

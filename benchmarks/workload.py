@@ -1,0 +1,66 @@
+"""The data, model and clock that every contender shares.
+
+`keras` is a parameter because some contenders use Keras 3 and others `tf_keras`.
+"""
+
+import gzip
+import time
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+PIXELS = 784
+STEPS_PER_EXECUTION = 50
+
+
+def read_mnist(data: Path, split: str = "train") -> tuple[np.ndarray, np.ndarray]:
+    images = _read_idx(data / f"{split}-images-idx3-ubyte.gz", header_bytes=16)
+    labels = _read_idx(data / f"{split}-labels-idx1-ubyte.gz", header_bytes=8)
+    return images.reshape(-1, PIXELS), labels.astype(np.int32)
+
+
+def _read_idx(path: Path, header_bytes: int) -> np.ndarray:
+    return np.frombuffer(gzip.decompress(path.read_bytes()), np.uint8, offset=header_bytes)
+
+
+def build_model(keras: ModuleType, optimizer: Any = "adam", **compile_options: Any) -> Any:
+    model = keras.Sequential(
+        [
+            keras.Input((PIXELS,)),
+            keras.layers.Rescaling(1 / 255),
+            keras.layers.Dense(100, "relu"),
+            keras.layers.Dense(10, "softmax"),
+        ]
+    )
+    model.compile(
+        optimizer, "sparse_categorical_crossentropy", metrics=["accuracy"], **compile_options
+    )
+    return model
+
+
+def clock(keras: ModuleType) -> Any:
+    """A callback that adds the wall time at each epoch's end to the history, as "clock"."""
+
+    class Clock(keras.callbacks.Callback):
+        def on_epoch_end(self, epoch: int, logs: dict[str, float]) -> None:
+            logs["clock"] = time.time()
+
+    return Clock()
+
+
+def timed_fit(keras: ModuleType, model: Any, batches: Any, epochs: int, steps: int) -> list[float]:
+    fitted = model.fit(
+        batches, epochs=epochs, steps_per_epoch=steps, callbacks=[clock(keras)], verbose=0
+    )
+    # Keras only warns when its input runs dry, and a short epoch would pass for a fast one.
+    if (updates := int(model.optimizer.iterations.numpy())) != epochs * steps:
+        raise RuntimeError(f"made {updates} updates instead of {epochs * steps}")
+    return fitted.history["clock"]
+
+
+def accuracy(model: Any, data: Path) -> float:
+    images, labels = read_mnist(data, "t10k")
+    scores = model(images.astype(np.float32), training=False)
+    return float(np.mean(np.argmax(scores, axis=1) == labels))
