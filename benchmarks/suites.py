@@ -59,7 +59,14 @@ PEERS = Suite(
         Contender(
             "tensorflowonspark",
             "tensorflowonspark, Spark feed",
-            "tensorflowonspark_feed:measure",
+            "tensorflowonspark_feed:row_by_row",
+            epochs=2,
+            peer=True,
+        ),
+        Contender(
+            "tensorflowonspark-packed",
+            "tensorflowonspark, Spark feed of ready-made batches",
+            "tensorflowonspark_feed:packed",
             epochs=3,
             peer=True,
         ),
@@ -84,6 +91,7 @@ PEERS = Suite(
     figures=(ROWS, UPDATES),
     ratios=(
         Ratio(ROWS, "sync", "tensorflowonspark", at_least=25),
+        Ratio(ROWS, "sync", "tensorflowonspark-packed"),
         Ratio(ROWS, "sync", "tf-keras", at_least=4),
         Ratio(ROWS, "sync", "keras", at_least=0.8),
         Ratio(UPDATES, "async", "tf-keras-ps", at_least=4),

@@ -14,7 +14,7 @@ from tensorflowonspark import TFCluster
 
 from benchmarks import loopback, trial, workload
 from benchmarks.spark import session
-from benchmarks.trial import WORKERS, Job, Outcome
+from benchmarks.trial import BATCH_SIZE, WORKERS, Job, Outcome
 
 Row = tuple[bytes, int]  # bytes cross its queue faster than a list of 784 numbers
 # It needs one executor per node, so it cannot run on local[2].
@@ -22,12 +22,22 @@ MASTER = f"local-cluster[{WORKERS},1,1024]"
 CONF = {"spark.python.daemon.module": loopback.__name__, "spark.locality.wait": "0"}
 
 
-def measure(job: Job) -> Outcome:
+def row_by_row(job: Job) -> Outcome:
+    """The feed as documented: an item of the RDD is a row."""
+    return measure(job, packed=False)
+
+
+def packed(job: Job) -> Outcome:
+    """A way around the feed's cost per item: the user packs a worker's whole batch into each."""
+    return measure(job, packed=True)
+
+
+def measure(job: Job, packed: bool) -> Outcome:
     loopback.install()
     os.environ["SPARK_HOME"] = str(Path(pyspark.__file__).parent)
     images, labels = workload.read_mnist(job.data)
     rows = [(image.tobytes(), int(label)) for image, label in zip(images, labels, strict=True)]
-    args = Namespace(job=job, rows=len(rows), outcome=job.scratch / "outcome")
+    args = Namespace(job=job, rows=len(rows), packed=packed, outcome=job.scratch / "outcome")
     with session(MASTER, CONF) as spark:
         context = spark.sparkContext
         require_loopback(context)
@@ -43,7 +53,8 @@ def measure(job: Job) -> Outcome:
             master_node="chief",
         )
         # One partition per worker and epoch, since the feed sleeps up to a second after each.
-        cluster.train(shares.flatMap(shuffled), num_epochs=job.epochs)
+        cluster.train(shares.flatMap(shuffled_packs if packed else shuffled), job.epochs)
+        cluster.shutdown(grace_secs=1, timeout=-1)  # ends the feed, and raises a node's error
         return await_outcome(args.outcome)
 
 
@@ -56,8 +67,13 @@ def shuffled(rows: list[Row]) -> list[Row]:
     return random.Random().sample(rows, len(rows))
 
 
+def shuffled_packs(rows: list[Row]) -> list[list[Row]]:
+    rows, size = shuffled(rows), BATCH_SIZE // WORKERS
+    return [rows[start : start + size] for start in range(0, len(rows), size)]
+
+
 def await_outcome(path: Path) -> Outcome:
-    # The feed returns once its queues are empty, which is before the last steps have run.
+    # Its shutdown does not wait for the nodes to finish.
     while not path.exists():
         time.sleep(0.2)
     return trial.load(path)
@@ -72,7 +88,7 @@ def node(args: Namespace, ctx: Any) -> None:
 
     def batches(batch_size: int) -> tf.data.Dataset:
         return tf.data.Dataset.from_generator(
-            lambda: fed_batches(ctx.get_data_feed(), batch_size),
+            lambda: fed_batches(ctx.get_data_feed(), batch_size, args.packed),
             output_signature=tf_setup.batch_signature(batch_size),
         ).prefetch(2)
 
@@ -83,8 +99,11 @@ def node(args: Namespace, ctx: Any) -> None:
         unfinished.rename(args.outcome)
 
 
-def fed_batches(feed: Any, batch_size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    while rows := feed.next_batch(batch_size):
+def fed_batches(
+    feed: Any, batch_size: int, packed: bool
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    while items := feed.next_batch(1 if packed else batch_size):
+        rows = items[0] if packed else items
         images, labels = zip(*rows, strict=True)
         pixels = np.frombuffer(b"".join(images), np.uint8).reshape(len(rows), -1)
         yield pixels, np.array(labels, np.int32)
