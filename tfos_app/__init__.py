@@ -1,1 +1,63 @@
-"""Train Keras 3 models on the Spark cluster that holds the data."""
+"""Train Keras 3 models on the Spark cluster that holds the data.
+
+The names in `__all__` are the public interface. Every submodule is private.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from tfos_app.errors import JobFailed, LaunchError, RootCause, SpecError, StorageError, TfosError
+from tfos_app.spec import Cluster, Spark, Timeouts
+
+if TYPE_CHECKING:
+    from tfos_app.api.fitting import FitResult, fit
+    from tfos_app.api.running import RunResult, run
+    from tfos_app.inference import evaluate, load_model, predict
+    from tfos_app.node.context import Context
+    from tfos_app.tfrecords import read_tfrecords, write_tfrecords
+
+__all__ = [
+    "Cluster",
+    "Context",
+    "FitResult",
+    "JobFailed",
+    "LaunchError",
+    "RootCause",
+    "RunResult",
+    "Spark",
+    "SpecError",
+    "StorageError",
+    "TfosError",
+    "Timeouts",
+    "evaluate",
+    "fit",
+    "load_model",
+    "predict",
+    "read_tfrecords",
+    "run",
+    "write_tfrecords",
+]
+
+# Imported on first use, so that `import tfos_app` loads only the standard library.
+_HOMES = {
+    "Context": "node.context",
+    "FitResult": "api.fitting",
+    "RunResult": "api.running",
+    "evaluate": "inference",
+    "fit": "api.fitting",
+    "load_model": "inference",
+    "predict": "inference",
+    "read_tfrecords": "tfrecords",
+    "run": "api.running",
+    "write_tfrecords": "tfrecords",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tfos_app' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"tfos_app.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -5,13 +5,11 @@ Spark, Arrow and NumPy are imported inside the functions, which keeps `import tf
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING
 
 from tfos_app.errors import SpecError
+from tfos_app.task_errors import unmarking_errors
 
 if TYPE_CHECKING:
     from pyspark.sql import Column, DataFrame, SparkSession
@@ -60,7 +58,7 @@ def write_tfrecords(df: DataFrame, uri: str, *, overwrite: bool = False) -> None
 
     writable = _writable(df)
     uri = resolve(df.sparkSession, uri)
-    with StagedOutput(uri, overwrite=overwrite) as output, _spec_errors_of_tasks():
+    with StagedOutput(uri, overwrite=overwrite) as output, unmarking_errors():
         task = partial(tasks.write_task, output, df.columns)
         reports = writable.mapInArrow(task, tasks.REPORT_SCHEMA).collect()
         output.commit([row.report for row in reports])
@@ -106,16 +104,3 @@ def _writable_column(column: Column, field: StructField) -> Column:
     if not isinstance(item, (*numbers, types.StringType, types.BinaryType)):
         raise unwritable(field.name, column_type.simpleString())
     return column
-
-
-@contextmanager
-def _spec_errors_of_tasks() -> Iterator[None]:
-    """Spark hands back a task's exception as text; this makes a SpecError one again."""
-    from pyspark.errors import PythonException
-
-    try:
-        yield
-    except PythonException as error:
-        if found := re.search(r"^\s*tfos_app\.errors\.SpecError: (.+)", str(error), re.MULTILINE):
-            raise SpecError(found[1]) from None
-        raise

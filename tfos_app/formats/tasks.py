@@ -10,6 +10,7 @@ from tfos_app.formats.example import FeatureType, Survey, conform
 from tfos_app.formats.files import Split, naming_file, read_split, survey_split
 from tfos_app.formats.messages import Kind
 from tfos_app.formats.output import StagedOutput
+from tfos_app.task_errors import marking_errors
 
 Batches = Iterable[pa.RecordBatch]
 
@@ -55,7 +56,9 @@ def write_task(
     output: StagedOutput, names: Sequence[str], batches: Batches
 ) -> Iterator[pa.RecordBatch]:
     """Stages a partition under these column names, and reports the file's name."""
-    if part := output.write_part(batch.rename_columns(names) for batch in batches):
+    with marking_errors():
+        part = output.write_part(batch.rename_columns(names) for batch in batches)
+    if part:
         yield _report(part)
 
 

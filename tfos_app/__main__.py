@@ -1,0 +1,3 @@
+from tfos_app.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""`run` and `fit`, and what they return."""

@@ -1,0 +1,91 @@
+"""Checking the arguments that `run` and `fit` share, and resolving them once, on the driver."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from tfos_app import session, storage
+from tfos_app.controller.job import Job
+from tfos_app.errors import SpecError
+from tfos_app.feed.deal import Dealer
+from tfos_app.feed.sources import SparkSource, plan_readings
+from tfos_app.node.runtime import VALIDATION_DATA
+from tfos_app.runs.checkpoints import MARKER
+from tfos_app.runs.folder import RunFolder, fresh_name
+from tfos_app.spec import Cluster, check_count
+from tfos_app.topology import workers_of
+
+PathLike = str | os.PathLike[str]
+
+DEFAULT_RUNS = "tfos-runs"
+
+
+def require_cluster(cluster: Cluster | None) -> Cluster:
+    if not isinstance(cluster, Cluster):
+        raise SpecError(
+            f"say which nodes to reserve, as in cluster=Cluster(workers=2); got {cluster!r}"
+        )
+    return cluster
+
+
+def resolve(uri: PathLike) -> str:
+    return session.resolve(session.active_session(), uri)
+
+
+def run_folder(run_dir: PathLike | None, cluster: Cluster) -> RunFolder:
+    uri = resolve(f"{DEFAULT_RUNS}/{fresh_name()}" if run_dir is None else run_dir)
+    return RunFolder(uri, cluster.timeouts.storage_s)
+
+
+def with_data(job: Job, datasets: Mapping[str, Any], columns: tuple[str, ...] | None) -> Job:
+    """`columns` are those to feed; None feeds all."""
+    check_count("max_restarts", job.max_restarts, 0)
+    for name, data in datasets.items():
+        if data is not None:
+            copied = job.cluster.evaluator and name == VALIDATION_DATA
+            dealer = Dealer(name, columns, tuple(workers_of(job.cluster)), copied)
+            job = _with_source(replace(job, datasets=(*job.datasets, name)), dealer, data)
+    return job
+
+
+def locate_weights(given: PathLike | None, folder: RunFolder) -> str | None:
+    """The file or the checkpoint that `initial_weights` means."""
+    if given is None:
+        return None
+    uri = resolve(given)
+    if not folder.has(uri):
+        raise SpecError(f"initial_weights {uri} does not exist")
+    if uri.endswith((".keras", ".h5")):
+        return uri
+    if storage.is_dir(uri):
+        if folder.has(storage.join(uri, MARKER)):
+            return uri
+        if folder.has(model := replace(folder, uri=uri).model):
+            return model
+    raise SpecError(
+        f"initial_weights {uri} must be a .keras or .weights.h5 file, a committed checkpoint "
+        "(RUN/checkpoints/step-...), or the folder of a finished run"
+    )
+
+
+def _with_source(job: Job, dealer: Dealer, data: Any) -> Job:
+    if isinstance(data, str | os.PathLike):
+        uri = resolve(data)
+        readings = job.folder.patiently(f"listing {uri}", lambda: plan_readings(uri, dealer))
+        return replace(job, readings=[*job.readings, *readings])
+    if not type(data).__module__.startswith("pyspark") or not hasattr(data, "repartition"):
+        raise SpecError(
+            "data must be a Spark DataFrame, an RDD, or the URI of TFRecord or Parquet files; "
+            f"got a {type(data).__module__}.{type(data).__name__}"
+        )
+    if hasattr(data, "isStreaming"):
+        from tfos_app.frames import check_columns
+
+        if data.isStreaming:
+            raise SpecError("a streaming DataFrame has no epochs. Write it out, and train on that.")
+        dealer = replace(dealer, columns=dealer.columns or tuple(data.columns))
+        if not dealer.columns:
+            raise SpecError("the DataFrame has no columns")
+        check_columns(data, dealer.columns)
+    return replace(job, spark_sources=[*job.spark_sources, SparkSource(dealer, data)])

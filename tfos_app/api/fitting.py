@@ -1,0 +1,126 @@
+"""`fit`: `run` with our own node function, which trains a Keras model."""
+
+import pickle
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tfos_app.api import arguments
+from tfos_app.controller.job import Job
+from tfos_app.controller.pickling import pickle_for_nodes
+from tfos_app.controller.restarts import run_job
+from tfos_app.errors import SpecError
+from tfos_app.node.runtime import TRAINING_DATA, VALIDATION_DATA
+from tfos_app.runs.folder import RunFolder
+from tfos_app.runs.model_file import read_model_file
+from tfos_app.spec import Cluster, check_flag
+from tfos_app.topology import workers_of
+from tfos_app.training.recipe import BatchFunction, Columns, Recipe, Roles
+
+
+@dataclass(frozen=True)
+class FitResult:
+    history: dict[str, list[Any]]
+    """As Keras's: each metric's value in each epoch, over all workers."""
+    model_path: str
+    run_dir: str
+    attempts: int
+    evaluations: dict[str, dict[str, Any]]
+    """The evaluator's scores, by checkpoint."""
+    _custom_objects: bytes = field(repr=False)
+
+    def load_model(self) -> Any:
+        """The trained Keras model. Its custom layers and losses need no registering."""
+        from tfos_app.training.scoring import PackedModel
+
+        objects = pickle.loads(self._custom_objects)
+        return PackedModel(read_model_file(self.model_path), objects, trusted=True).load()
+
+
+def fit(
+    build_model: Callable[[], Any],
+    data: Any,
+    *,
+    x: Columns,
+    y: Columns | None = None,
+    cluster: Cluster | None = None,
+    run_dir: arguments.PathLike | None = None,
+    epochs: int = 1,
+    batch_size: int = 32,
+    validation: Any = None,
+    sample_weight: Columns | None = None,
+    class_weight: Mapping[int, float] | None = None,
+    callbacks: Sequence[Any] | None = None,
+    shuffle: bool = True,
+    sync: bool | None = None,
+    seed: int = 0,
+    max_steps: int | None = None,
+    max_restarts: int = 2,
+    resume: bool = True,
+    initial_weights: arguments.PathLike | None = None,
+    preprocess: BatchFunction | None = None,
+    augment: BatchFunction | None = None,
+    adapt: bool | Sequence[str] = False,
+    checkpoint_every_s: float = 300,
+    keep_checkpoints: int = 3,
+    verbose: bool = True,
+) -> FitResult:
+    """Trains the compiled Keras 3 model that `build_model` returns, on the nodes of `cluster`.
+
+    `data` and `validation` are each a DataFrame, an RDD, or a URI of TFRecord or Parquet files.
+    `x` and `y` name a column, a list or a dict of columns. `batch_size` is the number of rows
+    behind one weight update. The same call with the same `run_dir` resumes.
+    """
+    cluster = arguments.require_cluster(cluster)
+    _check_mode(cluster, sync, validation)
+    check_flag("resume", resume)
+    if data is None:
+        raise SpecError("fit needs data: a DataFrame, an RDD, or a URI of files")
+    folder = arguments.run_folder(run_dir, cluster)
+    recipe = Recipe(
+        build_model=build_model,
+        roles=Roles(x, y, sample_weight),
+        epochs=epochs,
+        batch_size=batch_size,
+        sync=not cluster.ps if sync is None else sync,
+        seed=seed,
+        shuffle=shuffle,
+        max_steps=max_steps,
+        class_weight=class_weight,
+        callbacks=callbacks
+        if isinstance(callbacks, list | tuple)
+        else [*filter(None, [callbacks])],
+        initial_weights=arguments.locate_weights(initial_weights, folder),
+        preprocess=preprocess,
+        augment=augment,
+        adapt=adapt,
+        checkpoint_every_s=checkpoint_every_s,
+        keep_checkpoints=keep_checkpoints,
+    )
+    function = pickle_for_nodes(recipe, vars(recipe))
+    job = Job(function, cluster, folder, max_restarts, is_fit=True, resume=resume, verbose=verbose)
+    # What `preprocess` reads is unknown, so it gets every column.
+    columns = None if preprocess else recipe.roles.columns
+    datasets = {TRAINING_DATA: data, VALIDATION_DATA: validation}
+    outcome = run_job(arguments.with_data(job, datasets, columns))
+    report = outcome.values[workers_of(cluster)[0].name]
+    return FitResult(
+        report["history"],
+        folder.model,
+        folder.uri,
+        outcome.attempts,
+        _evaluations(folder),
+        report["custom_objects"],
+    )
+
+
+def _check_mode(cluster: Cluster, sync: bool | None, validation: Any) -> None:
+    if sync is False and not cluster.ps:
+        raise SpecError("sync=False needs a parameter server: use Cluster(workers=..., ps=1)")
+    if cluster.evaluator and validation is None:
+        raise SpecError("the evaluator needs rows to score: pass validation=...")
+
+
+def _evaluations(folder: RunFolder) -> dict[str, dict[str, Any]]:
+    names = [name.removesuffix(".json") for name in folder.names_in(folder.evaluations)]
+    return {name: folder.read_json(folder.evaluation(name)) for name in names}

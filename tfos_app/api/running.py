@@ -1,0 +1,45 @@
+"""`run`: the user's own function on every node."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from tfos_app.api import arguments
+from tfos_app.controller.job import Job
+from tfos_app.controller.pickling import pickle_for_nodes
+from tfos_app.controller.restarts import run_job
+from tfos_app.errors import SpecError
+from tfos_app.node.context import Context, call_with_context
+from tfos_app.node.runtime import TRAINING_DATA
+from tfos_app.spec import Cluster
+
+
+@dataclass(frozen=True)
+class RunResult:
+    values: dict[str, Any]
+    """What the function returned on each node, by names such as "worker:0"."""
+    run_dir: str
+    attempts: int
+
+
+def run(
+    fn: Callable[[Context], Any],
+    data: Any = None,
+    *,
+    cluster: Cluster | None = None,
+    run_dir: arguments.PathLike | None = None,
+    max_restarts: int = 0,
+) -> RunResult:
+    """Calls `fn(ctx)` on every node, in a fresh process with `TF_CONFIG` set.
+
+    `data` is a DataFrame, an RDD, or a URI of TFRecord or Parquet files. Its rows are dealt to the
+    workers, which read them with `ctx.batches` or `ctx.dataset`.
+    """
+    cluster = arguments.require_cluster(cluster)
+    if not callable(fn):
+        raise SpecError(f"fn must be a function that takes ctx; got {fn!r}")
+    function = pickle_for_nodes(partial(call_with_context, fn), {"fn": fn})
+    job = Job(function, cluster, arguments.run_folder(run_dir, cluster), max_restarts)
+    outcome = run_job(arguments.with_data(job, {TRAINING_DATA: data}, columns=None))
+    return RunResult(outcome.values, job.folder.uri, outcome.attempts)

@@ -1,0 +1,73 @@
+"""The `tfos` command. Each command imports what it needs, so that `--help` is quick."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from tfos_app.errors import TfosError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+Master = Annotated[str | None, typer.Option(help="Spark's master URL.")]
+
+
+@app.callback()
+def tfos() -> None:
+    """Train Keras 3 models on Spark."""
+
+
+@app.command()
+def demo(
+    data: Annotated[
+        str | None, typer.Option(help="MNIST's IDX files: a folder or a zip. Default: a sample.")
+    ] = None,
+    out: Annotated[
+        str | None, typer.Option(help="A new folder or URI. Default: a temporary folder.")
+    ] = None,
+    master: Master = "local[2]",
+) -> None:
+    """Convert MNIST to TFRecords, train with one ps and two workers, and score the model."""
+    import tempfile
+
+    from tfos_app.cli.spark_session import spark_session
+
+    with spark_session("tfos demo", master) as spark:
+        from tfos_app.mnist.demo import run_demo
+
+        run_demo(spark, data, out or f"file://{tempfile.mkdtemp(prefix='tfos-demo-')}")
+
+
+@app.command()
+def doctor(
+    workers: Annotated[int, typer.Option(help="Workers to reserve.")] = 2,
+    ps: Annotated[int, typer.Option(help="Parameter servers to reserve.")] = 0,
+    run_dir: Annotated[
+        str | None, typer.Option(help="Where runs will go. Default: as for fit.")
+    ] = None,
+    module: Annotated[
+        list[str] | None, typer.Option(help="A module that the nodes must have. Repeatable.")
+    ] = None,
+    data_mb: Annotated[int, typer.Option(help="The size of the data to spool, in MB.")] = 0,
+    master: Master = None,
+    conf: Annotated[
+        list[str] | None, typer.Option(help="A Spark property, as KEY=VALUE. Repeatable.")
+    ] = None,
+) -> None:
+    """Run the checks that come before training, on every node, and nothing else."""
+    from tfos_app.cli.doctor import examine
+    from tfos_app.cli.spark_session import spark_session
+    from tfos_app.spec import Cluster
+
+    cluster = Cluster(workers, ps)
+    with spark_session("tfos doctor", master, conf or ()):
+        examine(cluster, run_dir, module or (), data_mb)
+
+
+def main() -> None:
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    try:
+        app(prog_name="tfos")
+    except TfosError as error:
+        sys.exit(f"{type(error).__name__}: {error}")

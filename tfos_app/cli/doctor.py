@@ -1,0 +1,30 @@
+"""`tfos doctor`: forms a cluster, which runs every check, and reports on each node."""
+
+import contextlib
+from collections.abc import Sequence
+from functools import partial
+
+from tfos_app import storage
+from tfos_app.api import arguments
+from tfos_app.controller.job import Job
+from tfos_app.controller.pickling import pickle_for_nodes
+from tfos_app.controller.restarts import run_job
+from tfos_app.errors import StorageError
+from tfos_app.node.checks import examine_node
+from tfos_app.runs.folder import fresh_name
+from tfos_app.spec import Cluster
+
+
+def examine(cluster: Cluster, run_dir: str | None, modules: Sequence[str], data_mb: int) -> None:
+    parent = arguments.resolve(run_dir or arguments.DEFAULT_RUNS)
+    # A folder of its own, so that a live run in `run_dir` is left alone.
+    folder = arguments.run_folder(storage.join(parent, f".doctor-{fresh_name()}"), cluster)
+    function = pickle_for_nodes(partial(examine_node, modules, data_mb), {})
+    try:
+        outcome = run_job(Job(function, cluster, folder, max_restarts=0, is_fit=True))
+    finally:
+        with contextlib.suppress(StorageError):
+            storage.with_retries(lambda: storage.remove(folder.uri), "tidying up", 2)
+    for node, report in outcome.values.items():
+        print(f"{node}: {report}")
+    print(f"All checks passed, and every node can write to {parent}")

@@ -1,0 +1,82 @@
+"""Choosing addresses and ports."""
+
+import errno
+import ipaddress
+import random
+import socket
+
+import psutil
+
+from tfos_app.errors import LaunchError
+
+
+def address_on(network: str) -> str:
+    """This host's address on the interface or in the subnet that `network` names."""
+    found = [
+        (interface, entry.address)
+        for interface, entries in psutil.net_if_addrs().items()
+        for entry in entries
+        if entry.family in (socket.AF_INET, socket.AF_INET6) and "%" not in entry.address
+    ]
+    for interface, address in found:
+        if network == interface or _in_subnet(address, network):
+            return address
+    if _is_own_address(network):
+        return network
+    listed = ", ".join(f"{interface} {address}" for interface, address in found)
+    raise LaunchError(
+        f"{socket.gethostname()} has no address on {network!r}; it has {listed}. "
+        "Set Cluster(network=...) to an interface name or a subnet that every host has."
+    )
+
+
+def bind(address: str, ports: range | None) -> socket.socket:
+    """A socket bound to that one address, on a free port of the range."""
+    # A random order keeps jobs that share a range out of each other's way.
+    for port in random.SystemRandom().sample(ports, len(ports)) if ports else [0]:
+        try:
+            return _bound(address, port)
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise LaunchError(
+                    f"{socket.gethostname()} cannot listen on {address}, port {port}: {error}. "
+                    "Check Spark's address, or set Cluster(network=..., ports=...)."
+                ) from None
+    raise LaunchError(
+        f"every port in {ports} is taken on {socket.gethostname()}. Widen Cluster(ports=...): "
+        "a host needs two ports for each of its nodes, and the driver needs one."
+    )
+
+
+def hold_for_tensorflow(address: str, ports: range | None) -> socket.socket:
+    """Keeps a port from other programs, and still lets TensorFlow listen on it."""
+    # TensorFlow takes the port on every interface, so it must be free on all of them.
+    held = bind("::" if ":" in address else "0.0.0.0", ports)
+    # Set after binding: other holders are still refused, and a listener that sets it too is not.
+    held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    return held
+
+
+def _bound(address: str, port: int) -> socket.socket:
+    candidate = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
+    try:
+        candidate.bind((address, port))
+    except OSError:
+        candidate.close()
+        raise
+    return candidate
+
+
+def _in_subnet(address: str, network: str) -> bool:
+    try:
+        return ipaddress.ip_address(address) in ipaddress.ip_network(network, strict=False)
+    except ValueError:
+        return False
+
+
+def _is_own_address(text: str) -> bool:
+    try:
+        _bound(str(ipaddress.ip_address(text)), 0).close()
+    except (ValueError, OSError):
+        return False
+    return True

@@ -1,0 +1,194 @@
+"""One attempt, and every deadline in it."""
+
+import pickle
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from tfos_app.control import messages, network
+from tfos_app.controller import causes
+from tfos_app.controller.causes import AttemptFailed, Incident
+from tfos_app.controller.coordinator import Coordinator
+from tfos_app.controller.members import blame_for_stall
+from tfos_app.controller.switchboard import Switchboard
+from tfos_app.errors import LaunchError, TfosError
+from tfos_app.launch import Launch, Launcher
+from tfos_app.launch.failures import Cancelled
+
+_POLL_S = 0.05
+# After a symptom, how long its cause gets to show up.
+_SETTLE_S = 3.0
+# How long a ps that has not returned may sit idle once the other nodes are done.
+_IDLE_PS_S = 2.5
+_STACKS_S = 3.0
+_WIND_DOWN_S = 5.0
+
+
+def run_attempt(
+    coordinator: Coordinator, launcher: Launcher, sigterm: threading.Event
+) -> dict[str, Any]:
+    """The nodes' return values, by name."""
+    job, board = coordinator.job, Switchboard()
+    bound, advertised = launcher.driver_addresses()
+    if job.cluster.network:
+        bound = advertised = network.address_on(job.cluster.network)
+    listener = network.bind(bound, job.cluster.ports)
+    ticket = messages.Ticket(
+        controller=(advertised, listener.getsockname()[1]),
+        secret=board.secret,
+        cluster=job.cluster,
+        attempt=coordinator.number,
+        run_dir=job.folder.uri,
+        datasets=job.datasets,
+        is_fit=job.is_fit,
+    )
+    launch = None
+    try:
+        with board.listening(listener):
+            launch = launcher.start(ticket)
+            _Supervisor(coordinator, board, launch, ticket.beat_s, sigterm).run()
+    finally:
+        if launch:
+            all_came = all(member.hello for member in coordinator.members)
+            launch.close(wait_s=_WIND_DOWN_S if all_came and coordinator.started else 0)
+    return {m.node.name: pickle.loads(m.value) for m in coordinator.members if m.value is not None}
+
+
+class _Supervisor:
+    def __init__(
+        self,
+        coordinator: Coordinator,
+        board: Switchboard,
+        launch: Launch,
+        beat_s: float,
+        sigterm: threading.Event,
+    ) -> None:
+        self._coordinator = coordinator
+        self._members = coordinator.members
+        self._clock = coordinator.clock
+        self._timeouts = coordinator.job.cluster.timeouts
+        self._board = board
+        self._launch = launch
+        self._beat_s = beat_s
+        self._sigterm = sigterm
+        self._beat_at = 0.0
+
+    def run(self) -> None:
+        try:
+            self._pump(lambda: self._has_failed() or self._others_than_ps_are_done())
+            self._await_ps()
+            if self._has_failed():
+                raise self._diagnose()
+        finally:
+            self._coordinator.ending = True
+            for member in self._members:
+                member.tell_agent(messages.Stop())
+            # Their last output arrives before they hang up.
+            self._pump(lambda: not any(member.agent for member in self._members), _WIND_DOWN_S)
+
+    def _pump(self, until: Callable[[], bool], at_most_s: float = float("inf")) -> None:
+        deadline = self._clock.now + at_most_s
+        while not until() and self._clock.now < deadline:
+            event = self._board.next_event(_POLL_S)
+            self._clock.tick()
+            if event:
+                self._coordinator.handle(event)
+            if self._clock.now - self._beat_at >= self._beat_s:
+                self._beat_at = self._clock.now
+                for member in self._members:
+                    member.tell_agent(messages.Beat())
+                if not (self._coordinator.ending or self._coordinator.incidents):
+                    self._check_deadlines()
+
+    def _has_failed(self) -> bool:
+        return bool(self._coordinator.incidents or self._launch.failure())
+
+    def _others_than_ps_are_done(self) -> bool:
+        return all(member.is_done for member in self._members if member.node.role != "ps")
+
+    def _await_ps(self) -> None:
+        """A ps often blocks for ever in `server.join()`, so only a busy one is waited for."""
+        since = self._clock.now
+
+        def settled() -> bool:
+            busy = [max(since, member.busy_at) for member in self._members if not member.is_done]
+            return self._has_failed() or all(self._clock.now - at > _IDLE_PS_S for at in busy)
+
+        self._pump(settled, self._timeouts.grace_s)
+
+    def _check_deadlines(self) -> None:
+        coordinator, now = self._coordinator, self._clock.now
+        if self._sigterm.is_set():
+            coordinator.terminate("the driver", "")
+        running = [member for member in self._members if member.value is None]
+        silences = (member.silence(now, self._timeouts) for member in running)
+        incident = self._sigterm_overdue() or next(filter(None, silences), None) or self._stall()
+        if incident:
+            coordinator.incidents.append(incident)
+
+    def _sigterm_overdue(self) -> Incident | None:
+        if self._coordinator.sigterm is None:
+            return None
+        who, host, at = self._coordinator.sigterm
+        if not (self._coordinator.job.is_fit and self._coordinator.started):
+            return causes.terminated(who, host, "with nothing to checkpoint")
+        if self._clock.now - at > self._timeouts.grace_s:
+            return causes.terminated(
+                who, host, "with no time to checkpoint (Timeouts(grace_s=...))"
+            )
+        return None
+
+    def _stall(self) -> Incident | None:
+        coordinator, now = self._coordinator, self._clock.now
+        absent = [member.node.name for member in self._members if member.hello is None]
+        if absent and self._launch.is_preparing():
+            coordinator.moved_at = now
+        limit_s = self._timeouts.progress_s if coordinator.started else self._timeouts.startup_s
+        if now - coordinator.moved_at <= limit_s:
+            return None
+        if absent:
+            raise LaunchError(
+                f"{len(self._members)} nodes are needed, and {len(absent)} of them had not started "
+                f"after {limit_s:g} s without progress. Other jobs may hold the slots. Free them, "
+                "or raise Timeouts(startup_s=...)."
+            )
+        return blame_for_stall(self._members, coordinator.started, self._timeouts)
+
+    def _diagnose(self) -> Exception:
+        incidents = self._coordinator.incidents
+        self._pump(self._cause_is_clear, _SETTLE_S)
+        failure = self._launch.failure()
+        if isinstance(failure, TfosError) and not self._coordinator.started:
+            return failure
+        if isinstance(failure, Cancelled):
+            incident = causes.cancelled(str(failure))
+        else:
+            ranked = sorted(incidents, key=lambda incident: incident.is_symptom)
+            incident = ranked[0] if ranked else causes.lost(str(failure))
+        if incident.cause.kind == "terminated" and self._coordinator.sigterm:
+            who, host, _ = self._coordinator.sigterm
+            incident = replace(incident, cause=replace(incident.cause, node=who, host=host))
+        elif incident.cause.kind in ("frozen", "stalled"):
+            incident = self._with_stacks(incident)
+        running = [m.node.name for m in self._members if m.hello and m.value is None]
+        return AttemptFailed(incident, running)
+
+    def _cause_is_clear(self) -> bool:
+        if isinstance(self._launch.failure(), TfosError | Cancelled):
+            return True
+        return any(not incident.is_symptom for incident in self._coordinator.incidents)
+
+    def _with_stacks(self, incident: Incident) -> Incident:
+        """Every node's stacks go to the log, and the blamed node's into the error."""
+        self._coordinator.ending = True
+        asked = [member for member in self._members if member.agent]
+        for member in asked:
+            member.tell_agent(messages.DumpStacks())
+        self._pump(lambda: all(member.stacks is not None for member in asked), _STACKS_S)
+        detail = incident.cause.detail
+        for member in (member for member in asked if member.stacks):
+            self._coordinator.console.record(f"Stacks of {member.node.name}:\n{member.stacks}")
+            if member.node.name == incident.cause.node:
+                detail = f"{causes.main_thread(member.stacks or '')}\n{detail}".strip()
+        return replace(incident, cause=replace(incident.cause, detail=detail))

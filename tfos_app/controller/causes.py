@@ -1,0 +1,106 @@
+"""Turning what was seen into a root cause, and judging whether a restart can help."""
+
+import signal
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from tfos_app.control.messages import Raised
+from tfos_app.errors import RootCause
+
+_PEER_LOSS = {"PeerLost", "UnavailableError", "CancelledError", "AbortedError"}
+_WILL_REPEAT = {
+    *("ArithmeticError", "AssertionError", "AttributeError", "ImportError", "LookupError"),
+    *("NameError", "NotImplementedError", "RecursionError", "SyntaxError", "SystemExit"),
+    *("TypeError", "ValueError", "FileNotFoundError", "PermissionError", "StorageRefused"),
+    *("InvalidArgumentError", "UnimplementedError", "ResourceExhaustedError", "SpecError"),
+}
+MEMORY_HINT = (
+    "The usual sender of SIGKILL is a memory limit. Nodes run outside the JVM's heap, so raise "
+    "spark.executor.memoryOverhead, or lower batch_size."
+)
+
+
+@dataclass(frozen=True)
+class Incident:
+    cause: RootCause
+    may_pass: bool = True
+    is_symptom: bool = False
+    """Whether another node's failure would explain this one."""
+
+
+class AttemptFailed(Exception):
+    def __init__(self, first: Incident, running: Iterable[str]) -> None:
+        super().__init__(str(first.cause))
+        self.cause = first.cause
+        self.may_pass = first.may_pass
+        self.stopped = [name for name in running if name != first.cause.node]
+
+
+def raised(node: str, host: str, report: Raised) -> Incident:
+    if "Terminated" in report.classes:
+        return terminated(node, host, "after a checkpoint")
+    detail = report.traceback
+    if "ModuleNotFoundError" in report.classes:
+        detail += f"\nInstall the module in the Python that the executors use on {host}."
+    # TensorFlow passes a peer's error on under that error's own type.
+    is_symptom = bool(_PEER_LOSS & {*report.classes}) or "ollective ops is abort" in report.message
+    return Incident(
+        RootCause("raised", node, host, f"raised {report.classes[0]}", detail),
+        may_pass=is_symptom or _WILL_REPEAT.isdisjoint(report.classes),
+        is_symptom=is_symptom,
+    )
+
+
+def exited(node: str, host: str, status: int, last_output: Iterable[str]) -> Incident:
+    how = f"exit code {status}" if status >= 0 else f"killed by {_signal_name(-status)}"
+    lines = [f"  | {line}" for line in last_output]
+    if status == -signal.SIGKILL:
+        lines.append(MEMORY_HINT)
+    return Incident(RootCause("vanished", node, host, f"vanished, {how}", "\n".join(lines)))
+
+
+def disconnected(node: str, host: str) -> Incident:
+    advice = (
+        "Its executor or Python worker was killed, or the network failed. If a memory limit did "
+        "it, raise spark.executor.memoryOverhead."
+    )
+    return Incident(RootCause("vanished", node, host, "vanished with its executor", advice))
+
+
+def silent(node: str, host: str, seconds: float, whole_host: bool) -> Incident:
+    what = "its executor is frozen or cut off" if whole_host else "its process is frozen"
+    summary = f"no heartbeat for {seconds:g} s, so {what} (Timeouts(heartbeat_s=...))"
+    return Incident(RootCause("frozen", node, host, summary))
+
+
+def stalled(node: str, host: str, seconds: float, setting: str, all_waiting: bool) -> Incident:
+    summary = f"no progress for {seconds:g} s (Timeouts({setting}=...))"
+    advice = (
+        "Every node is inside a step or waiting for another. Check the network between the hosts, "
+        "and any Python code that the model calls."
+    )
+    return Incident(RootCause("stalled", node, host, summary, advice if all_waiting else ""))
+
+
+def terminated(node: str, host: str, when: str) -> Incident:
+    return Incident(RootCause("terminated", node, host, f"stopped on SIGTERM, {when}"))
+
+
+def cancelled(detail: str) -> Incident:
+    return Incident(RootCause("cancelled", "the job", "", "cancelled", detail), may_pass=False)
+
+
+def lost(detail: str) -> Incident:
+    return Incident(RootCause("vanished", "a task", "", "lost by the scheduler", detail))
+
+
+def main_thread(stacks: str) -> str:
+    """Python's fault handler lists the main thread last."""
+    return stacks.strip().rpartition("\n\n")[2]
+
+
+def _signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"

@@ -1,0 +1,23 @@
+"""What the controller is asked to run."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tfos_app.feed.sources import Reading, SparkSource
+from tfos_app.runs.folder import RunFolder
+from tfos_app.spec import Cluster
+
+
+@dataclass(frozen=True)
+class Job:
+    function: bytes
+    """Pickled; takes the node's Runtime."""
+    cluster: Cluster
+    folder: RunFolder
+    max_restarts: int
+    datasets: tuple[str, ...] = ()
+    spark_sources: Sequence[SparkSource] = ()
+    readings: Sequence[Reading] = ()
+    is_fit: bool = False
+    resume: bool = True
+    verbose: bool = True

@@ -1,0 +1,76 @@
+"""Running a job: locking its folder, and starting attempts until one ends it."""
+
+import os
+import signal
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+from tfos_app.control.signals import on_sigterm
+from tfos_app.controller.attempt import run_attempt
+from tfos_app.controller.causes import AttemptFailed
+from tfos_app.controller.console import Console
+from tfos_app.controller.coordinator import Coordinator
+from tfos_app.controller.job import Job
+from tfos_app.errors import JobFailed, SpecError
+from tfos_app.launch import Launcher, launcher_for
+from tfos_app.runs.folder import fresh_name
+from tfos_app.runs.lease import Lease, check_held
+from tfos_app.runs.logs import LogWriter
+
+_MOST_NAMES = 20
+
+
+@dataclass(frozen=True)
+class Outcome:
+    values: dict[str, Any]
+    attempts: int
+
+
+def run_job(job: Job) -> Outcome:
+    launcher = launcher_for(job.cluster, job.spark_sources, job.is_fit)
+    launcher.check()
+    job.folder.open()
+    sigterm = threading.Event()
+    try:
+        with Lease(job.folder, job.cluster.timeouts.lease_s) as lease, on_sigterm(sigterm.set):
+            if not job.resume and job.folder.is_used():
+                raise SpecError(
+                    f"{job.folder.uri} has been used, and resume=False. Choose another run_dir, "
+                    "or leave resume on to continue that run."
+                )
+            return _run_attempts(job, launcher, lease.uri, sigterm)
+    finally:
+        if sigterm.is_set():
+            # The signal was only put off for the checkpoint; now it has its usual effect.
+            os.kill(os.getpid(), signal.SIGTERM)
+
+
+def _run_attempts(
+    job: Job, launcher: Launcher, lease_uri: str, sigterm: threading.Event
+) -> Outcome:
+    call, number = fresh_name(), 1
+    while True:
+        with Console(LogWriter(job.folder, f"{call}-attempt-{number}"), job.verbose) as console:
+            try:
+                coordinator = Coordinator(job, number, lease_uri, console)
+                return Outcome(run_attempt(coordinator, launcher, sigterm), number)
+            except AttemptFailed as failure:
+                error = _job_failed(job, number, failure)
+                if number > job.max_restarts or not failure.may_pass or sigterm.is_set():
+                    console.record(f"JobFailed: {error}")
+                    raise error from None
+                console.warn(f"Restarting after {error}")
+        check_held(job.folder, lease_uri)
+        number += 1
+
+
+def _job_failed(job: Job, number: int, failure: AttemptFailed) -> JobFailed:
+    message = f"attempt {number} of {job.max_restarts + 1}"
+    if number <= job.max_restarts and not failure.may_pass:
+        message += ", and a restart would not help"
+    message += f"; logs in {job.folder.logs}"
+    if names := failure.stopped:
+        more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+        message += f"\nStopped after losing a peer: {', '.join(names[:_MOST_NAMES])}{more}"
+    return JobFailed(message, failure.cause)

@@ -1,0 +1,52 @@
+"""A 64-bit key for each row, from its values alone.
+
+The key picks a row's worker and its place in the shuffle, so neither depends on partitions, on
+the kind of source or on the width of a type. Checkpoints rely on that: never change the result.
+"""
+
+import hashlib
+from functools import lru_cache
+
+import numpy as np
+
+from tfos_app.feed.columns import Array, Batch
+
+_CACHE_SIZED_VALUES = 1 << 15
+
+
+def row_keys(batch: Batch) -> Array:
+    keys = np.zeros(len(next(iter(batch.values()))), np.uint64)
+    for name, array in batch.items():
+        values = array.reshape(len(keys), array.size // len(keys))
+        factors = _factors(name, values.shape[1])
+        stride = max(1, _CACHE_SIZED_VALUES // max(1, values.shape[1]))
+        for start in range(0, len(keys), stride):
+            keys[start : start + stride] += _words(values[start : start + stride]) @ factors
+    return _scramble(keys)
+
+
+def _words(values: Array) -> Array:
+    if values.dtype == object:
+        words = np.array([_digest(value) for value in values.flat], np.uint64)
+        return words.reshape(values.shape)
+    # As doubles, 3 and 3.0 agree; an RDD may hold both in one column.
+    words = values.astype(np.float64).view(np.uint64)
+    words ^= words >> np.uint64(32)
+    return words
+
+
+def _digest(value: str | bytes) -> int:
+    data = value.encode() if isinstance(value, str) else value
+    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little")
+
+
+@lru_cache(maxsize=1024)
+def _factors(name: str, width: int) -> Array:
+    return _scramble(np.arange(width, dtype=np.uint64) + np.uint64(_digest(name))) | np.uint64(1)
+
+
+def _scramble(words: Array) -> Array:
+    """The SplitMix64 finaliser."""
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        words = (words ^ (words >> np.uint64(shift))) * np.uint64(factor)
+    return words

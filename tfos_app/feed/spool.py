@@ -1,0 +1,140 @@
+"""A node's rows on local disk: a flat file for each column, written once and then mapped."""
+
+import math
+import mmap
+import pickle
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from tfos_app.feed.columns import Array, Batch, ColumnType, Schema, merge_schemas
+from tfos_app.feed.deal import PIECE_SHIFT, Parcel
+
+_COPY_VALUES = 1 << 20
+
+
+@dataclass
+class Summary:
+    """What a spool holds."""
+
+    schema: Schema = field(default_factory=dict)
+    rows_by_piece: Counter[int] = field(default_factory=Counter)
+    key_sum: int = 0
+
+    @property
+    def rows(self) -> int:
+        return self.rows_by_piece.total()
+
+
+class _Numbers:
+    """A file of numbers, whose type widens when a batch needs it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.dtype: np.dtype[np.generic] | None = None
+
+    def append(self, values: Array) -> None:
+        wanted = values.dtype if self.dtype is None else np.result_type(self.dtype, values.dtype)
+        if self.dtype is not None and wanted != self.dtype:
+            self._widen(wanted)
+        self.dtype = wanted
+        with self.path.open("ab") as file:
+            file.write(np.ascontiguousarray(values, wanted).tobytes())
+
+    def mapped(self) -> Array:
+        return np.frombuffer(_map(self.path), self.dtype or np.int64)
+
+    def _widen(self, dtype: np.dtype[np.generic]) -> None:
+        old, wider = self.mapped(), self.path.with_suffix(".wider")
+        with wider.open("wb") as file:
+            for start in range(0, len(old), _COPY_VALUES):
+                file.write(old[start : start + _COPY_VALUES].astype(dtype).tobytes())
+        wider.replace(self.path)
+
+
+class _Texts:
+    """A file of strings or bytes back to back, and a file of their offsets."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.offsets = _Numbers(path.with_suffix(".offsets"))
+        self.offsets.append(np.zeros(1, np.int64))
+
+    def append(self, values: Array) -> None:
+        encoded = [value.encode() if isinstance(value, str) else value for value in values.flat]
+        with self.path.open("ab") as file:
+            ends = file.tell() + np.cumsum([len(value) for value in encoded], dtype=np.int64)
+            file.writelines(encoded)
+        self.offsets.append(ends)
+
+
+class SpoolWriter:
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir()
+        self.folder = folder
+        self.summary = Summary()
+        self.keys = _Numbers(folder / "keys")
+        self.origins = _Numbers(folder / "origins")
+        self.columns: dict[str, _Numbers | _Texts] = {}
+
+    def append(self, parcel: Parcel) -> None:
+        summary = self.summary
+        summary.schema = merge_schemas([summary.schema, parcel.schema])
+        for name, values in parcel.batch.items():
+            if name not in self.columns:
+                kind = _Texts if summary.schema[name].is_text else _Numbers
+                self.columns[name] = kind(self.folder / f"column-{len(self.columns)}")
+            self.columns[name].append(values)
+        self.keys.append(parcel.keys)
+        self.origins.append(parcel.origins)
+        pieces, counts = np.unique(parcel.origins >> PIECE_SHIFT, return_counts=True)
+        summary.rows_by_piece.update(dict(zip(pieces.tolist(), counts.tolist(), strict=True)))
+        summary.key_sum += int(parcel.keys.sum())
+
+    def finish(self) -> Summary:
+        (self.folder / "index").write_bytes(pickle.dumps(self))
+        return self.summary
+
+
+class Spool:
+    def __init__(self, folder: Path) -> None:
+        written: SpoolWriter = pickle.loads((folder / "index").read_bytes())
+        self.rows = written.summary.rows
+        self.keys = written.keys.mapped()
+        self.origins = written.origins.mapped()
+        self._columns = {
+            name: _reader(column, written.summary.schema[name], self.rows)
+            for name, column in written.columns.items()
+        }
+
+    def take(self, rows: Array) -> Batch:
+        """Those rows, with integers as narrow as they are stored."""
+        return {name: column.take(rows, axis=0) for name, column in self._columns.items()}
+
+
+class _TextReader:
+    def __init__(self, column: _Texts, kind: ColumnType) -> None:
+        self._data, self._offsets, self._kind = _map(column.path), column.offsets.mapped(), kind
+
+    def take(self, rows: Array, axis: int) -> Array:
+        width = math.prod(self._kind.shape)
+        cells = (rows[:, None] * width + np.arange(width)).ravel()
+        spans = zip(self._offsets[cells].tolist(), self._offsets[cells + 1].tolist(), strict=True)
+        found = [self._data[start:end] for start, end in spans]
+        values = [value.decode() for value in found] if self._kind.dtype == "string" else found
+        return np.array(values, object).reshape(len(rows), *self._kind.shape)
+
+
+def _reader(column: _Numbers | _Texts, kind: ColumnType, rows: int) -> Array | _TextReader:
+    if isinstance(column, _Texts):
+        return _TextReader(column, kind)
+    return column.mapped().reshape(rows, *kind.shape)
+
+
+def _map(path: Path) -> mmap.mmap | bytes:
+    if not path.exists() or not path.stat().st_size:
+        return b""
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)

@@ -1,0 +1,27 @@
+"""The columns of a Spark DataFrame, in the form that Arrow can carry."""
+
+from collections.abc import Sequence
+
+from pyspark.sql import Column, DataFrame, functions
+from pyspark.sql.types import UserDefinedType
+
+from tfos_app.errors import SpecError
+from tfos_app.feed.columns import require_columns
+
+
+def check_columns(frame: DataFrame, names: Sequence[str]) -> None:
+    require_columns(names, frame.columns)
+    if repeated := [name for name in names if frame.columns.count(name) > 1]:
+        raise SpecError(f"the data has several columns named {repeated[0]!r}. Rename or drop one.")
+
+
+def plain_column(frame: DataFrame, name: str) -> Column:
+    """Whatever its name holds, and with a Spark ML vector as the struct inside it."""
+    column = frame["`" + name.replace("`", "``") + "`"]
+    is_wrapped = isinstance(frame.schema[name].dataType, UserDefinedType)
+    return functions.unwrap_udt(column) if is_wrapped else column
+
+
+def select_plain(frame: DataFrame, names: Sequence[str]) -> DataFrame:
+    """Under numbered names, since `mapInArrow` would parse a dot or a backtick in one."""
+    return frame.select([plain_column(frame, name).alias(f"c{n}") for n, name in enumerate(names)])

@@ -1,0 +1,130 @@
+"""The Spark launcher: a stage that deals the rows, then one barrier stage of agents."""
+
+import contextlib
+import os
+import sys
+import threading
+import uuid
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from pyspark import RDD, InheritableThread, SparkContext
+
+from tfos_app.control.messages import Ticket
+from tfos_app.errors import SpecError
+from tfos_app.feed.sources import SparkSource
+from tfos_app.frames import select_plain
+from tfos_app.launch import spark_slots, spark_tasks
+from tfos_app.launch.spark_errors import explain
+from tfos_app.session import active_session
+from tfos_app.spec import Cluster
+
+_CANCEL_WAIT_S = 10
+
+
+class SparkLauncher:
+    def __init__(self, cluster: Cluster, sources: Sequence[SparkSource], is_fit: bool) -> None:
+        self._context = _running_context()
+        self._cluster = cluster
+        self._sources = sources
+        self._is_fit = is_fit
+        self._layout = spark_slots.plan(self._context, cluster)
+        self._dealt: RDD[tuple[int, bytes]] | None = None
+
+    def driver_addresses(self) -> tuple[str, str]:
+        conf = self._context.getConf()
+        advertised = conf.get("spark.driver.host", "localhost")
+        bound = spark_tasks.resolve_host(conf.get("spark.driver.bindAddress", advertised))
+        return bound, advertised.strip("[]")
+
+    def check(self) -> None:
+        spark_slots.check_gpus(self._context, self._cluster, self._is_fit)
+        spark_slots.check_slots(self._context, self._cluster, self._layout)
+
+    def start(self, ticket: Ticket) -> "SparkLaunch":
+        return SparkLaunch(self._context, partial(self._agents, ticket))
+
+    def _agents(self, ticket: Ticket) -> RDD[None]:
+        # Local workers share the driver's disk, so they can import whatever it can.
+        import_path = tuple(map(os.path.abspath, sys.path)) if self._layout.is_local else ()
+        host = partial(spark_tasks.host, ticket, self._layout, import_path)
+        if self._dealt is None:
+            # Kept, so that a restart reads the same shuffle and does not compute the data again.
+            self._dealt = self._deal()
+        stage = self._dealt.barrier() if self._layout.barrier else self._dealt
+        return stage.mapPartitions(host)
+
+    def _deal(self) -> RDD[tuple[int, bytes]]:
+        tasks = len(self._layout.nodes_by_task)
+        if not self._sources:
+            return self._context.parallelize([], tasks)
+        # As an RDD the parcels stream to their task one by one; Arrow would batch thousands.
+        parcels = [self._parcels(source) for source in self._sources]
+        return self._context.union(parcels).partitionBy(tasks, int)
+
+    def _parcels(self, source: SparkSource) -> RDD[tuple[int, bytes]]:
+        data, task_of = source.data, self._layout.task_of
+        if isinstance(data, RDD):
+            return data.mapPartitions(partial(spark_tasks.deal_rows, source.dealer, task_of))
+        deal = partial(spark_tasks.deal_arrow, source.dealer, task_of)
+        frame = select_plain(data, source.dealer.columns or ())
+        parcels: RDD[Any] = frame.mapInArrow(deal, "task int, parcel binary").rdd
+        return parcels.map(tuple)
+
+
+class SparkLaunch:
+    def __init__(self, context: SparkContext, agents: Callable[[], RDD[None]]) -> None:
+        self._context = context
+        self._tag = f"tfos-{uuid.uuid4().hex}"
+        self._planned = threading.Event()
+        self._failure: Exception | None = None
+        self._thread = InheritableThread(self._run, args=(agents,), daemon=True)
+        self._thread.start()
+
+    def is_preparing(self) -> bool:
+        with contextlib.suppress(Exception):
+            tracker = self._context._jsc.sc().statusTracker()
+            jobs = [tracker.getJobInfo(job).get() for job in tracker.getJobIdsForTag(self._tag)]
+            stages = sorted(stage for job in jobs for stage in job.stageIds())
+            before_agents = stages[:-1] if self._planned.is_set() else stages
+            found = map(self._context.statusTracker().getStageInfo, before_agents)
+            return any(stage and stage.numActiveTasks for stage in found)
+        return False
+
+    def failure(self) -> Exception | None:
+        return self._failure
+
+    def close(self, wait_s: float) -> None:
+        self._thread.join(wait_s)
+        # Again and again, because the thread may not have submitted its job yet.
+        for _ in range(_CANCEL_WAIT_S * 4):
+            if not self._thread.is_alive():
+                return
+            with contextlib.suppress(Exception):
+                self._context.cancelJobsWithTag(self._tag)
+            self._thread.join(0.25)
+
+    def _run(self, agents: Callable[[], RDD[None]]) -> None:
+        try:
+            self._context.addJobTag(self._tag)
+            self._context.setJobDescription("tfos-app: TensorFlow nodes")
+            stage = agents()
+            self._planned.set()
+            stage.collect()
+        except Exception as error:
+            self._failure = explain(error)
+
+
+def _running_context() -> SparkContext:
+    session = active_session()
+    if session is None:
+        raise SpecError(
+            "no Spark session is running. Start one first, with SparkSession.builder.getOrCreate()."
+        )
+    if type(session).__module__.startswith("pyspark.sql.connect"):
+        raise SpecError(
+            "a Spark Connect session cannot reserve nodes, because its executors cannot reach "
+            "this process. Run the job with spark-submit, or on a classic session."
+        )
+    return session.sparkContext

@@ -1,0 +1,34 @@
+"""The cause inside the long text of a failed Spark job."""
+
+import re
+
+from tfos_app.errors import LaunchError
+from tfos_app.launch.failures import Cancelled, Lost
+from tfos_app.node.checks import missing_module
+from tfos_app.task_errors import marked_error
+
+_HOST = re.compile(r"\(TID \d+\) \((\S+) executor")
+_MODULE = re.compile(r"ModuleNotFoundError: No module named '([^']+)'")
+_VERSIONS = re.compile(r"Python in worker has different version:? (.*?), PySpark", re.DOTALL)
+_CANCELLED = re.compile(r"Job \d+ cancelled|SPARK_JOB_CANCELLED|SparkContext (was|has been) shut")
+_JAVA_FRAME = re.compile(r"^\s+(at \S+\(.*|\.\.\. \d+ more)\n", re.MULTILINE)
+
+
+def explain(error: Exception) -> Exception:
+    text = str(error)
+    host = found[1] if (found := _HOST.search(text)) else "an executor"
+    if ours := marked_error(text):
+        return ours
+    if module := _MODULE.search(text):
+        return LaunchError(missing_module(module[1], host))
+    if versions := _VERSIONS.search(text):
+        return LaunchError(
+            f"Python on {host} has version {versions[1]}. Point PYSPARK_PYTHON at the same "
+            "release of Python as the driver's."
+        )
+    summary = _JAVA_FRAME.sub("", text).partition("Driver stacktrace:")[0].strip()
+    if _CANCELLED.search(text):
+        return Cancelled(summary)
+    if "Traceback (most recent call last)" in text and "crashed" not in text:
+        return LaunchError(f"Spark failed before the cluster formed: {summary}")
+    return Lost(summary)

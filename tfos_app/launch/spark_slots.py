@@ -1,0 +1,122 @@
+"""What a Spark application has to offer, and which task hosts which node."""
+
+import os
+import re
+import time
+from dataclasses import dataclass
+
+from pyspark import SparkContext
+
+from tfos_app.errors import LaunchError, SpecError
+from tfos_app.spec import Cluster
+from tfos_app.topology import Node, nodes_of, workers_of
+
+# How long a standalone cluster, which does not say what it will grant, gets to add an executor.
+_SETTLE_S = 15
+
+
+@dataclass(frozen=True)
+class Plan:
+    nodes_by_task: tuple[tuple[Node, ...], ...]
+    cores: int
+    is_local: bool
+    barrier: bool
+
+    @property
+    def task_of(self) -> dict[Node, int]:
+        return {node: task for task, nodes in enumerate(self.nodes_by_task) for node in nodes}
+
+
+def plan(context: SparkContext, cluster: Cluster) -> Plan:
+    task_cpus = _number(context, "spark.task.cpus", 1)
+    if not re.fullmatch(r"local(\[.*\])?", context.master):
+        # Spark refuses a barrier stage under dynamic allocation. The controller waits for
+        # every agent in any case, so plain tasks do as well.
+        tasks = tuple((node,) for node in nodes_of(cluster))
+        return Plan(tasks, task_cpus, is_local=False, barrier=not _is_dynamic(context))
+    # On one machine the other roles ride along with the workers, and need no slot.
+    workers, others = workers_of(cluster), nodes_of(cluster)[cluster.workers :]
+    shared = tuple((node, *others[n :: len(workers)]) for n, node in enumerate(workers))
+    cores = min(_slots(context) * task_cpus, _usable_cores()) // len(workers)
+    return Plan(shared, max(1, cores), is_local=True, barrier=not _is_dynamic(context))
+
+
+def check_slots(context: SparkContext, cluster: Cluster, layout: Plan) -> None:
+    needed = len(layout.nodes_by_task)
+    promised = _slots(context) if layout.is_local else _promised_slots(context)
+    if promised is not None and max(promised, _slots(context)) < needed:
+        raise _too_few(needed, max(promised, _slots(context)), layout)
+    if layout.barrier:
+        patience_s = cluster.timeouts.startup_s
+        _await_slots(context, layout, patience_s if promised else min(patience_s, _SETTLE_S))
+
+
+def check_gpus(context: SparkContext, cluster: Cluster, is_fit: bool) -> None:
+    assigned = float(context.getConf().get("spark.task.resource.gpu.amount", "0"))
+    if is_fit and (assigned if cluster.gpus is None else cluster.gpus) > 1:
+        raise SpecError(
+            "fit uses one GPU for each worker. Set spark.task.resource.gpu.amount=1 or "
+            "Cluster(gpus=1), and ask for more workers."
+        )
+    if cluster.gpus and cluster.gpus > -(-assigned // 1):
+        raise LaunchError(
+            f"Cluster(gpus={cluster.gpus}) needs that many GPUs in each task, and Spark assigns "
+            f"{assigned:g}. Set spark.task.resource.gpu.amount, spark.executor.resource.gpu.amount "
+            "and its discoveryScript."
+        )
+
+
+def _await_slots(context: SparkContext, layout: Plan, patience_s: float) -> None:
+    needed, most, deadline = len(layout.nodes_by_task), 0, time.monotonic() + patience_s
+    while (available := _slots(context)) < needed:
+        if available > most:
+            most, deadline = available, time.monotonic() + patience_s
+        if time.monotonic() > deadline:
+            waited = f" No executor has joined for {patience_s:g} s (Timeouts(startup_s=...))."
+            raise _too_few(needed, available, layout, waited)
+        time.sleep(0.1)
+
+
+def _too_few(needed: int, available: int, layout: Plan, note: str = "") -> LaunchError:
+    fix = (
+        f"Use the master local[{needed}]"
+        if layout.is_local
+        else "Raise --num-executors, --executor-cores or spark.dynamicAllocation.maxExecutors"
+    )
+    return LaunchError(
+        f"too few Spark task slots: {needed} needed, {available} available.{note} "
+        f"{fix}, lower spark.task.cpus, or ask for fewer nodes."
+    )
+
+
+def _slots(context: SparkContext) -> int:
+    jvm_context = context._jsc.sc()
+    profile = jvm_context.resourceProfileManager().defaultResourceProfile()
+    return int(jvm_context.maxNumConcurrentTasks(profile))
+
+
+def _promised_slots(context: SparkContext) -> int | None:
+    """The most slots that the settings can ever give, where they say."""
+    task_cpus = _number(context, "spark.task.cpus", 1)
+    executors, cores = 0, _number(context, "spark.executor.cores", 0)
+    if test_cluster := re.fullmatch(r"local-cluster\[\s*(\d+)\s*,\s*(\d+).*", context.master):
+        return int(test_cluster[1]) * (int(test_cluster[2]) // task_cpus)
+    if context.master.startswith(("yarn", "k8s")):
+        executors, cores = _number(context, "spark.executor.instances", 2), cores or 1
+    elif most_cores := _number(context, "spark.cores.max", 0):
+        return most_cores // task_cpus
+    if _is_dynamic(context):
+        executors = _number(context, "spark.dynamicAllocation.maxExecutors", 0)
+    return executors * (cores // task_cpus) or None
+
+
+def _is_dynamic(context: SparkContext) -> bool:
+    return context.getConf().get("spark.dynamicAllocation.enabled", "").strip().lower() == "true"
+
+
+def _number(context: SparkContext, key: str, default: int) -> int:
+    return max(default and 1, int(float(context.getConf().get(key, str(default)))))
+
+
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,91 @@
+"""What runs inside Spark's tasks: dealing a partition, and hosting nodes."""
+
+import os
+import pickle
+import socket
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import pyarrow as pa
+from pyspark import BarrierTaskContext, TaskContext
+
+from tfos_app.control.messages import Ticket
+from tfos_app.feed.columns import Batch, from_arrow
+from tfos_app.feed.deal import Dealer
+from tfos_app.feed.rows import batches_from_rows
+from tfos_app.launch.spark_slots import Plan
+from tfos_app.node.agent import host_nodes
+from tfos_app.node.process import Seat
+from tfos_app.task_errors import marking_errors
+from tfos_app.topology import Node
+
+
+def deal_arrow(
+    dealer: Dealer, task_of: dict[Node, int], batches: Iterable[pa.RecordBatch]
+) -> Iterator[pa.RecordBatch]:
+    named = (batch.rename_columns(dealer.columns) for batch in batches if batch.num_rows)
+    for task, parcel in _deal(dealer, task_of, map(from_arrow, named)):
+        yield pa.record_batch({"task": pa.array([task], pa.int32()), "parcel": [parcel]})
+
+
+def deal_rows(
+    dealer: Dealer, task_of: dict[Node, int], rows: Iterable[Any]
+) -> Iterator[tuple[int, bytes]]:
+    return _deal(dealer, task_of, batches_from_rows(rows, dealer.columns))
+
+
+def host(
+    ticket: Ticket, layout: Plan, import_path: tuple[str, ...], records: Iterable[tuple[int, bytes]]
+) -> list[None]:
+    context = _context()
+    with marking_errors():
+        seats = [
+            Seat(
+                node,
+                layout.cores,
+                _address(context, ticket, layout),
+                _gpus(context, node, ticket.cluster.gpus),
+                os.environ.get("SPARK_LOCAL_DIRS", "").split(",")[0] or None,
+                import_path,
+            )
+            for node in layout.nodes_by_task[context.partitionId()]
+        ]
+        host_nodes(ticket, seats, (pickle.loads(parcel) for _, parcel in records))
+    return []
+
+
+def _deal(
+    dealer: Dealer, task_of: dict[Node, int], batches: Iterable[Batch]
+) -> Iterator[tuple[int, bytes]]:
+    with marking_errors():
+        for node, parcel in dealer.deal(_context().partitionId(), batches):
+            yield task_of[node], pickle.dumps((node, parcel), pickle.HIGHEST_PROTOCOL)
+
+
+def _context() -> TaskContext:
+    context = TaskContext.get()
+    assert context is not None
+    return context
+
+
+def _address(context: TaskContext, ticket: Ticket, layout: Plan) -> str | None:
+    """The address that Spark itself uses for this executor."""
+    if layout.is_local:
+        return resolve_host(ticket.controller[0])
+    name = os.environ.get("SPARK_LOCAL_IP")
+    if isinstance(context, BarrierTaskContext):
+        name = context.getTaskInfos()[context.partitionId()].address.rpartition(":")[0]
+    return resolve_host(name) if name else None
+
+
+def resolve_host(name: str) -> str:
+    found = socket.getaddrinfo(name.strip("[]"), None, type=socket.SOCK_STREAM)
+    # Like the JVM, prefer IPv4.
+    return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
+
+
+def _gpus(context: TaskContext, node: Node, wanted: int | None) -> tuple[str, ...]:
+    resource = context.resources().get("gpu")
+    if node.role == "ps" or resource is None:
+        return ()
+    return tuple(resource.addresses[:wanted])

@@ -1,0 +1,1 @@
+"""What runs on a host: the agent, the node process that it watches, and the context."""

@@ -1,0 +1,74 @@
+"""What a node checks before any user code runs."""
+
+import contextlib
+import importlib
+import pickle
+import shutil
+import socket
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from tfos_app import storage
+from tfos_app.control.hosts import this_host
+from tfos_app.errors import LaunchError, StorageError
+from tfos_app.node.intake import MORE_DISK
+from tfos_app.node.runtime import Runtime
+from tfos_app.runs.folder import RunFolder
+from tfos_app.topology import Node
+
+
+def load_modules(*names: str) -> None:
+    with _naming_missing_modules():
+        for name in names:
+            importlib.import_module(name)
+
+
+def load_function(pickled: bytes) -> Any:
+    with _naming_missing_modules():
+        return pickle.loads(pickled)
+
+
+@contextlib.contextmanager
+def _naming_missing_modules() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise LaunchError(missing_module(error.name, socket.gethostname())) from None
+
+
+def missing_module(name: str | None, host: str) -> str:
+    return (
+        f"the module {name!r} is missing on {host}. Install it in the executors' Python, which "
+        "PYSPARK_PYTHON names, or ship it with --py-files or SparkContext.addPyFile."
+    )
+
+
+def probe_storage(folder: RunFolder, lease_uri: str, node: Node) -> None:
+    host = socket.gethostname()
+    probe = storage.join(folder.uri, f".probe-{node.role}-{node.index}")
+    try:
+        if storage.basename(lease_uri) not in folder.names_in(folder.leases):
+            raise LaunchError(
+                f"{host} does not see the run folder {folder.uri} that the driver made. Use a "
+                "run_dir that all hosts share, such as an hdfs:// URI or a network mount."
+            )
+        folder.write_json(probe, host)
+        folder.remove(probe)
+    except StorageError as error:
+        raise LaunchError(f"{host} cannot write to the run folder. {error}") from None
+
+
+def examine_node(modules: Sequence[str], data_mb: int, runtime: Runtime) -> str:
+    """The doctor's function: what is left to check once the cluster has formed."""
+    load_modules(*modules)
+    host, free_mb = this_host(), shutil.disk_usage(runtime.scratch).free >> 20
+    needed_mb = data_mb // runtime.cluster.workers if runtime.node.is_worker else 0
+    if free_mb < needed_mb:
+        raise LaunchError(
+            f"too little disk for the spool on {host.name}: {needed_mb} MB needed, {free_mb} MB "
+            f"free in {runtime.scratch.parent}. {MORE_DISK}"
+        )
+    runtime.link.gather(None, everyone=True)
+    versions = ", ".join(f"{name} {version}" for name, version in host.versions.items())
+    place = f"{host.name} ({runtime.endpoints[runtime.node]})"
+    return f"{place}, cores {runtime.cores}, {free_mb} MB free for the spool; {versions}"

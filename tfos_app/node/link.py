@@ -1,0 +1,96 @@
+"""The node process's line to the controller."""
+
+import contextlib
+import pickle
+import queue
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+from tfos_app.control import messages
+from tfos_app.control.channel import connect
+from tfos_app.topology import Node
+
+T = TypeVar("T")
+
+
+class Link:
+    """Its waits need no timer: the controller holds the deadlines, and the agent ends the node."""
+
+    def __init__(self, ticket: messages.Ticket, node: Node) -> None:
+        timeout_s = ticket.cluster.timeouts.heartbeat_s
+        self._channel = connect(ticket.controller, ticket.secret, timeout_s)
+        self._channel.send(messages.NodeHello(node))
+        self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._moved = False
+        self._awaiting_peers = False
+        self._excuses = 0
+        self._signalled = False
+        self.terminating = False
+        self.workers_done = threading.Event()
+        threading.Thread(target=self._listen, daemon=True, name="tfos-link").start()
+        threading.Thread(target=self._beat, args=(ticket.beat_s,), daemon=True).start()
+
+    def send(self, message: object) -> None:
+        self._channel.try_send(message)
+
+    def receive(self) -> Any:
+        with self.awaiting_peers():
+            return self._inbox.get()
+
+    def warn(self, text: str) -> None:
+        self.send(messages.Notice(text))
+
+    def gather(self, value: T, *, everyone: bool = False, chief_only: bool = False) -> list[T]:
+        """Each worker's value by rank, followed by the other nodes' if `everyone` takes part."""
+        payload = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+        self.send(messages.Gather(not everyone, chief_only, payload))
+        return [pickle.loads(payload) for payload in self.receive().payloads]
+
+    def note_progress(self) -> None:
+        self._moved = True
+
+    def note_sigterm(self) -> None:
+        self._signalled = self.terminating = True
+
+    @contextlib.contextmanager
+    def awaiting_peers(self) -> Iterator[None]:
+        """Marks a wait that is someone else's fault if it stalls."""
+        before, self._awaiting_peers = self._awaiting_peers, True
+        try:
+            yield
+        finally:
+            self._awaiting_peers = before
+
+    @contextlib.contextmanager
+    def under_storage_deadline(self) -> Iterator[None]:
+        """Counts as progress throughout, since the storage layer has its own deadline."""
+        self._excuses += 1
+        try:
+            yield
+        finally:
+            self._excuses -= 1
+
+    def serve(self) -> None:
+        """Blocks until the agent ends this process."""
+        self.send(messages.Serving())
+        self.receive()
+
+    def _listen(self) -> None:
+        for message in self._channel:
+            match message:
+                case messages.WorkersDone():
+                    self.workers_done.set()
+                case messages.Terminate():
+                    self.terminating = True
+                case _:
+                    self._inbox.put(message)
+
+    def _beat(self, every_s: float) -> None:
+        while True:
+            time.sleep(every_s)
+            moved, self._moved = self._moved, False
+            self.send(messages.Beat(moved or self._excuses > 0, not self._awaiting_peers))
+            if self._signalled:
+                self.send(messages.Terminate())

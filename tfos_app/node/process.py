@@ -1,0 +1,172 @@
+"""The node's process and its scratch folder, neither of which outlives the agent."""
+
+import contextlib
+import os
+import pickle
+import select
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from tfos_app.control.messages import Ticket
+from tfos_app.errors import LaunchError
+from tfos_app.topology import Node
+
+STACKS_FILE = "stacks.txt"
+_LONGEST_LINE_BYTES = 1 << 16
+_BUSY_FRACTION_OF_A_CORE = 0.1
+# Spark ends its Python workers with SIGKILL, so another process has to do the cleaning. It acts
+# when its input closes, however the agent ended.
+_JANITOR = """
+trap "" HUP INT TERM
+read group
+read _
+kill -KILL "-$group"
+rm -rf -- "$0" || { sleep 1; rm -rf -- "$0"; }
+"""
+
+
+@dataclass(frozen=True)
+class Seat:
+    """What a launcher gives to one node."""
+
+    node: Node
+    cores: int
+    address: str | None = None
+    """None takes the address from which this host reaches the driver."""
+    gpus: tuple[str, ...] | None = None
+    """None leaves the host's devices as they are."""
+    scratch_parent: str | None = None
+    import_path: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Briefing:
+    """Reaches the node through a pipe, since it holds the secret."""
+
+    ticket: Ticket
+    seat: Seat
+    scratch: Path
+
+
+class NodeProcess:
+    def __init__(self, ticket: Ticket, seat: Seat) -> None:
+        self.scratch = _make_scratch(os.environ.get("TFOS_SCRATCH_DIR") or seat.scratch_parent)
+        self._janitor = subprocess.Popen(
+            ["/bin/sh", "-c", _JANITOR, self.scratch],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        self._child = subprocess.Popen(
+            [sys.executable, "-u", "-m", "tfos_app.node", seat.node.name],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env=_environment(seat),
+            start_new_session=True,
+        )
+        assert self._janitor.stdin and self._child.stdin
+        os.write(self._janitor.stdin.fileno(), b"%d\n" % self._child.pid)
+        with contextlib.suppress(BrokenPipeError), self._child.stdin as pipe:
+            pickle.dump(Briefing(ticket, seat, self.scratch), pipe)
+        self._usage = (time.monotonic(), 0.0)
+
+    def output(self) -> Iterator[list[str]]:
+        """Lines as they come, until the process has exited."""
+        assert self._child.stdout
+        with self._child.stdout as pipe:
+            rest, readable = b"", select.poll()
+            readable.register(pipe, select.POLLIN)
+            # A process that the node started can hold the pipe open after the node is gone.
+            while (ready := readable.poll(200)) or self._child.poll() is None:
+                if ready:
+                    if not (data := os.read(pipe.fileno(), 1 << 16)):
+                        break
+                    lines, rest = _split_lines(rest + data)
+                    yield lines
+            yield _split_lines(rest + b"\n")[0] if rest else []
+
+    def wait(self) -> int:
+        return self._child.wait()
+
+    def was_busy(self) -> bool:
+        """Whether the node, or a process that it started, has worked since the last call."""
+        now, used = time.monotonic(), 0.0
+        with contextlib.suppress(psutil.Error):
+            node = psutil.Process(self._child.pid)
+            used = sum(sum(each.cpu_times()[:4]) for each in [node, *node.children(recursive=True)])
+        (then, used_before), self._usage = self._usage, (now, used)
+        return used - used_before > _BUSY_FRACTION_OF_A_CORE * (now - then)
+
+    def stacks(self) -> str:
+        dump = self.scratch / STACKS_FILE
+        if not dump.exists():
+            return ""
+        self._child.send_signal(signal.SIGUSR1)
+        self._child.send_signal(signal.SIGCONT)
+        for _ in range(20):
+            time.sleep(0.1)
+            if dump.stat().st_size:
+                break
+        return dump.read_text(errors="replace")
+
+    def kill(self) -> None:
+        with contextlib.suppress(psutil.Error):
+            if self._child.poll() is None:
+                # Descendants may have left the process group.
+                for descendant in psutil.Process(self._child.pid).children(recursive=True):
+                    descendant.kill()
+        self._child.kill()
+
+    def clean_up(self) -> None:
+        self.kill()
+        self._janitor.communicate()
+
+
+def _make_scratch(parent: str | None) -> Path:
+    try:
+        return Path(tempfile.mkdtemp(prefix="tfos-node-", dir=parent))
+    except OSError as error:
+        raise LaunchError(
+            f"cannot make a scratch folder: {error}. Set TFOS_SCRATCH_DIR on the executors to a "
+            "folder on a local disk."
+        ) from None
+
+
+def _split_lines(data: bytes) -> tuple[list[str], bytes]:
+    *lines, rest = data.split(b"\n")
+    if len(rest) > _LONGEST_LINE_BYTES:
+        lines, rest = [*lines, rest], b""
+    # A progress bar redraws itself after each carriage return; its last state is the line.
+    return [
+        line.rstrip(b"\r").rpartition(b"\r")[2].decode(errors="replace") for line in lines
+    ], rest
+
+
+def _environment(seat: Seat) -> dict[str, str]:
+    defaults = {
+        "TF_CPP_MIN_LOG_LEVEL": "2",
+        "TF_NUM_INTRAOP_THREADS": str(seat.cores),
+        # TensorFlow's own strategies hang with a single inter-op thread.
+        "TF_NUM_INTEROP_THREADS": "2",
+        "TF_FORCE_GPU_ALLOW_GROWTH": "true",
+    }
+    fixed = {
+        "KERAS_BACKEND": "tensorflow",
+        "OMP_NUM_THREADS": str(seat.cores),
+        "PYTHONIOENCODING": "utf-8:backslashreplace",
+        # Spark adds --py-files to the path of its worker, not to the environment.
+        "PYTHONPATH": os.pathsep.join(dict.fromkeys(filter(None, [*sys.path, *seat.import_path]))),
+    }
+    if seat.gpus is not None:
+        fixed["CUDA_VISIBLE_DEVICES"] = ",".join(seat.gpus)
+    return defaults | dict(os.environ) | fixed

@@ -1,0 +1,23 @@
+"""An exception as a message for the controller."""
+
+import traceback
+from pathlib import Path
+
+from tfos_app.control.messages import Raised
+
+_PACKAGE = str(Path(__file__).parent.parent)
+_LONGEST_TEXT = 50_000
+
+
+def describe(error: BaseException) -> Raised:
+    report = traceback.TracebackException.from_exception(error)
+    # The frames that led to the user's code are the same in every failure.
+    outside = [n for n, frame in enumerate(report.stack) if not frame.filename.startswith(_PACKAGE)]
+    if outside:
+        del report.stack[: outside[0]]
+    text = "".join(report.format()).removeprefix("Traceback (most recent call last):\n")
+    return Raised(
+        tuple(kind.__name__ for kind in type(error).__mro__),
+        str(error)[:_LONGEST_TEXT],
+        text[-_LONGEST_TEXT:].rstrip(),
+    )

@@ -1,0 +1,32 @@
+"""Everything that a job's function has on its node."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from tfos_app.feed.share import Share
+from tfos_app.node.link import Link
+from tfos_app.runs.folder import RunFolder
+from tfos_app.spec import Cluster
+from tfos_app.topology import Node
+
+TRAINING_DATA = "train"
+VALIDATION_DATA = "validation"
+
+
+@dataclass(frozen=True)
+class Runtime:
+    node: Node
+    cluster: Cluster
+    attempt: int
+    endpoints: dict[Node, str]
+    folder: RunFolder
+    lease_uri: str
+    scratch: Path
+    cores: int
+    shares: dict[str, Share]
+    link: Link
+
+    @property
+    def rank(self) -> int:
+        """0 on a node that is no worker, which holds all of its rows itself."""
+        return self.node.rank or 0

@@ -1,0 +1,1 @@
+"""The run folder: its layout, its lock, and what is stored in it."""

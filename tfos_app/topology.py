@@ -1,0 +1,60 @@
+"""The nodes of a cluster, their names and their `TF_CONFIG`."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tfos_app.spec import Cluster
+
+
+@dataclass(frozen=True)
+class Node:
+    role: str
+    index: int
+    rank: int | None = None
+    """The position among the workers, chief included. Other roles have none."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.role}:{self.index}"
+
+    @property
+    def is_worker(self) -> bool:
+        return self.rank is not None
+
+    @property
+    def is_chief(self) -> bool:
+        return self.rank == 0
+
+
+EVALUATOR = Node("evaluator", 0)
+
+
+def workers_of(cluster: Cluster) -> list[Node]:
+    chief = [Node("chief", 0, 0)] if cluster.chief else []
+    ranks = range(len(chief), cluster.workers)
+    return chief + [Node("worker", index, rank) for index, rank in enumerate(ranks)]
+
+
+def ps_of(cluster: Cluster) -> list[Node]:
+    return [Node("ps", index) for index in range(cluster.ps)]
+
+
+def nodes_of(cluster: Cluster) -> list[Node]:
+    return workers_of(cluster) + ps_of(cluster) + ([EVALUATOR] if cluster.evaluator else [])
+
+
+def endpoint(address: str, port: int) -> str:
+    return f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
+
+
+def cluster_spec(cluster: Cluster, endpoints: Mapping[Node, str]) -> dict[str, list[str]]:
+    """TensorFlow's view of the cluster, which by its convention leaves the evaluator out."""
+    spec: dict[str, list[str]] = {}
+    for node in workers_of(cluster) + ps_of(cluster):
+        spec.setdefault(node.role, []).append(endpoints[node])
+    return spec
+
+
+def tf_config(spec: Mapping[str, list[str]], node: Node) -> str:
+    return json.dumps({"cluster": spec, "task": {"type": node.role, "index": node.index}})

@@ -1,0 +1,150 @@
+"""Fitting preprocessing layers on all workers' rows, by merging what each one has counted."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras.src.layers.preprocessing.discretization import merge_summaries
+
+from tfos_app.errors import SpecError
+from tfos_app.feed.columns import Batch
+from tfos_app.feed.share import Share, slices
+from tfos_app.node.link import Link
+from tfos_app.training.inputs import Inputs, tensors
+
+Gather = Callable[[Any], list[Any]]
+
+_ROWS_PER_BATCH = 1024
+_LOOKUPS = (keras.layers.TextVectorization, keras.layers.StringLookup, keras.layers.IntegerLookup)
+
+
+class _Reached(BaseException):
+    """Ends a forward pass at a layer. Not an Exception, which Keras would rewrite."""
+
+
+def lookups_of(model: Any) -> list[Any]:
+    layers = [layer for layer in model._flatten_layers() if isinstance(layer, _LOOKUPS)]
+    inner = {id(layer._lookup_layer) for layer in layers if hasattr(layer, "_lookup_layer")}
+    return [layer for layer in layers if id(layer) not in inner]
+
+
+def empty_lookups(model: Any) -> list[Any]:
+    return [
+        each for each in lookups_of(model) if not each.get_vocabulary(include_special_tokens=False)
+    ]
+
+
+def adapt(
+    model: Any, which: bool | Sequence[str], inputs: Inputs, share: Share, sample: Batch, link: Link
+) -> None:
+    """Every node calls this. Layers go in the forward pass's order, as one may feed another."""
+    pending = _chosen(model, which)
+
+    def reach(batch: Batch) -> tuple[Any, Any]:
+        link.note_progress()
+        return _first_reached(model, pending, inputs.features(tensors(batch)))
+
+    while pending:
+        layer = reach(sample)[0]
+        batches = (reach(share.take(rows))[1] for rows in slices(share.by_key, _ROWS_PER_BATCH))
+        _fitter(layer)(layer, batches, lambda value: link.gather(value, everyone=True))
+        layer.finalize_state()
+        pending.remove(layer)
+    if unfitted := empty_lookups(model):
+        raise SpecError(
+            f"the layer {unfitted[0].name!r} has no vocabulary. Pass adapt=True, or give it one."
+        )
+
+
+def _chosen(model: Any, which: bool | Sequence[str]) -> list[Any]:
+    if which is False:
+        return []
+    layers = empty_lookups(model) + [
+        layer
+        for layer in model._flatten_layers()
+        if (isinstance(layer, keras.layers.Normalization) and layer.input_mean is None)
+        or (isinstance(layer, keras.layers.Discretization) and layer.bin_boundaries is None)
+    ]
+    if which is True:
+        return layers
+    names = [layer.name for layer in layers]
+    if unknown := [name for name in which if name not in names]:
+        raise SpecError(f"adapt names {unknown}, and the layers that can be adapted are {names}")
+    return [layer for layer in layers if layer.name in which]
+
+
+def _first_reached(model: Any, layers: Sequence[Any], x: Any) -> tuple[Any, Any]:
+    def stop_at(layer: Any) -> Callable[..., None]:
+        def call(inputs: Any, *_: Any, **__: Any) -> None:
+            raise _Reached(layer, inputs)
+
+        return call
+
+    for layer in layers:
+        vars(layer)["call"] = stop_at(layer)
+    try:
+        model(x)
+    except _Reached as reached:
+        return reached.args[0], reached.args[1]
+    finally:
+        for layer in layers:
+            del vars(layer)["call"]
+    raise SpecError(f"the model's forward pass does not reach {layers[0].name!r}, to adapt it")
+
+
+def _fitter(layer: Any) -> Callable[[Any, Iterator[Any], Gather], None]:
+    if isinstance(layer, keras.layers.Normalization):
+        return _fit_moments
+    return _fit_bins if isinstance(layer, keras.layers.Discretization) else _fit_vocabulary
+
+
+def _fit_moments(layer: Any, batches: Iterator[Any], gather: Gather) -> None:
+    def moments(batch: Any) -> tuple[int, Any, Any]:
+        values = np.asarray(batch, np.float64)
+        mean = values.mean(layer._reduce_axis)
+        return values.size // mean.size, mean, values.var(layer._reduce_axis)
+
+    _, mean, variance = _pooled(gather(_pooled(map(moments, batches))))
+    layer.adapt_mean.assign(mean)
+    layer.adapt_variance.assign(variance)
+
+
+def _pooled(parts: Iterable[tuple[int, Any, Any]]) -> tuple[int, Any, Any]:
+    count, mean, variance = 0, 0.0, 0.0
+    for part_count, part_mean, part_variance in parts:
+        if part_count:
+            count += part_count
+            weight, gap = part_count / count, part_mean - mean
+            variance = (1 - weight) * (variance + weight * gap**2) + weight * part_variance
+            mean = mean + weight * gap
+    return count, mean, variance
+
+
+def _fit_bins(layer: Any, batches: Iterator[Any], gather: Gather) -> None:
+    for batch in batches:
+        layer.update_state(batch)
+    summaries = [summary for summary in gather(layer.summary) if summary.size]
+    layer.summary = summaries[0]
+    for summary in summaries[1:]:
+        layer.summary = merge_summaries(layer.summary, summary, layer.epsilon)
+
+
+def _fit_vocabulary(layer: Any, batches: Iterator[Any], gather: Gather) -> None:
+    lookup = getattr(layer, "_lookup_layer", layer)
+    for batch in batches:
+        layer.update_state(batch)
+    _merge_counts(lookup.token_counts, gather)
+    if lookup.output_mode == "tf_idf":
+        _merge_counts(lookup.token_document_counts, gather)
+        lookup.num_documents.assign(sum(gather(int(lookup.num_documents.numpy()))))
+
+
+def _merge_counts(table: Any, gather: Gather) -> None:
+    tokens, counts = (part.numpy().tolist() for part in table.export())
+    total: Counter[Any] = Counter()
+    for counted in gather(dict(zip(tokens, counts, strict=True))):
+        total.update(counted)
+    table.insert(tf.constant([*total], table.key_dtype), tf.constant([*total.values()], tf.int64))

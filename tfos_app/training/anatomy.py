@@ -1,0 +1,97 @@
+"""Building the user's model, and learning what its training step does by tracing it once."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfos_app.errors import SpecError
+from tfos_app.feed.columns import Batch
+from tfos_app.training import losses
+from tfos_app.training.inputs import Inputs, signature
+from tfos_app.training.updates import Update, intercepting
+
+_AUTO_JIT = "_tfos_auto_jit"
+
+
+def build(build_model: Callable[[], Any], seed: int) -> Any:
+    keras.utils.set_random_seed(seed)
+    resolve_auto = keras.Model._resolve_auto_jit_compile
+
+    def note_auto(model: Any) -> Any:
+        # After compile(), nothing else tells "auto" from an explicit False.
+        vars(model)[_AUTO_JIT] = True
+        return resolve_auto(model)
+
+    keras.Model._resolve_auto_jit_compile = note_auto
+    try:
+        model = build_model()
+    finally:
+        keras.Model._resolve_auto_jit_compile = resolve_auto
+    _check(model)
+    return model
+
+
+def requested_xla(model: Any) -> bool | None:
+    """None leaves the choice to us."""
+    return None if vars(model).get(_AUTO_JIT) else bool(model.jit_compile)
+
+
+def with_autograph(step: Callable[[Any], Any]) -> Any:
+    """Python control flow on tensors works in a user's step, as it does under Keras."""
+    autograph = tf.__internal__.autograph
+    return autograph.tf_convert(step, autograph.control_status_ctx(), user_requested=True)
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    updates: list[Update]
+    log_names: list[str]
+    """What the step returns."""
+    is_stock_step: bool
+    needs_totals: bool
+    """Whether a loss needs a sum over the workers in the middle of a step."""
+
+
+def examine(model: Any, inputs: Inputs, sample: Batch) -> Anatomy:
+    """Also builds whatever Keras builds at the first step: layers, metrics and optimizers."""
+    step = with_autograph(model.train_step)
+    is_stock = getattr(model.train_step, "__func__", None) is keras.Model.train_step
+    found: list[Anatomy] = []
+
+    def trace(columns: dict[str, Any]) -> None:
+        updates: list[Update] = []
+        totals: list[Any] = []
+
+        def total(value: Any) -> Any:
+            totals.append(value)
+            return value
+
+        with (
+            intercepting(model, lambda update, _: updates.append(update)),
+            losses.corrected(tf.constant(1.0), total, is_stock),
+        ):
+            logs = step(inputs(columns))
+        found.append(Anatomy(updates, list(logs or ()), is_stock, bool(totals)))
+
+    tf.function(trace, autograph=False).get_concrete_function(signature(sample))
+    if not found[-1].updates:
+        raise SpecError(
+            "the training step applies no gradients. The model needs trainable weights, and a "
+            "custom train_step must use a Keras optimizer that is an attribute of the model."
+        )
+    return found[-1]
+
+
+def _check(model: Any) -> None:
+    if not isinstance(model, keras.Model):
+        kind = f"{type(model).__module__}.{type(model).__name__}"
+        raise SpecError(f"build_model must return a Keras 3 model; it returned a {kind}")
+    if not model.compiled:
+        raise SpecError("build_model must call model.compile(...) before it returns the model")
+    if model.run_eagerly:
+        raise SpecError("run_eagerly=True cannot work here, since steps run in a graph. Remove it.")
+    if model.distribute_strategy is not tf.distribute.get_strategy():
+        raise SpecError("build the model outside any tf.distribute strategy; fit distributes it")

@@ -1,0 +1,76 @@
+"""The finished model, as a `.keras` file and a SavedModel in the run folder."""
+
+import inspect
+import json
+import warnings
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from tfos_app import storage
+from tfos_app.errors import SpecError
+from tfos_app.node.runtime import TRAINING_DATA, Runtime
+from tfos_app.runs.folder import MODEL_FILE
+from tfos_app.runs.model_file import Preprocess, attach_preprocess
+from tfos_app.training.recipe import Recipe
+
+
+def check_saveable(model: Any) -> None:
+    """Better now than after hours of training."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            json.dumps(keras.saving.serialize_keras_object(model))
+    except (NotImplementedError, TypeError) as error:
+        raise SpecError(
+            f"Keras cannot save this model, so training it would be in vain. {str(error).strip()}"
+        ) from None
+
+
+def custom_objects(model: Any) -> dict[str, Any]:
+    """The user's classes and functions in the model, by the names that Keras saves them under."""
+    compiled = model._compile_config.config if model._compile_config else {}
+    layers = list(model._flatten_layers())
+    schedule = getattr(model.optimizer, "_learning_rate", None)
+    parts = [*layers, schedule, *keras.tree.flatten(compiled)]
+    parts += [value for layer in layers for value in vars(layer).values() if callable(value)]
+    found = dict(keras.saving.get_custom_objects())
+    for part in parts:
+        named = part if inspect.isfunction(part) else type(part)
+        is_saved = inspect.isfunction(part) or hasattr(part, "get_config")
+        if is_saved and named.__module__.partition(".")[0] not in ("keras", "tensorflow"):
+            found[keras.saving.get_registered_name(named)] = named
+    return found
+
+
+def export(model: Any, recipe: Recipe, runtime: Runtime) -> None:
+    folder, model_file = runtime.folder, runtime.scratch / MODEL_FILE
+    model.save(model_file)
+    if recipe.preprocess:
+        given = runtime.shares[TRAINING_DATA].dataset.schema
+        columns = [name for name in given if name not in recipe.roles.targets]
+        attach_preprocess(model_file, Preprocess(recipe.preprocess, columns))
+    saved_model = _saved_model(model, runtime)
+    with runtime.link.under_storage_deadline():
+        folder.patiently("writing the model", lambda: storage.upload(model_file, folder.model))
+        folder.remove(folder.saved_model)
+        if saved_model:
+            folder.patiently(
+                "writing the SavedModel", lambda: _upload(saved_model, folder.saved_model)
+            )
+
+
+def _saved_model(model: Any, runtime: Runtime) -> Path | None:
+    path = runtime.scratch / "saved_model"
+    try:
+        model.export(str(path), verbose=False)
+    except (ValueError, TypeError, NotImplementedError, AssertionError) as error:
+        runtime.link.warn(f"The run has {MODEL_FILE} but no SavedModel; Keras said: {error}")
+        return None
+    return path
+
+
+def _upload(local: Path, uri: str) -> None:
+    """The graph goes last, so that no reader opens a SavedModel that lacks its weights."""
+    for part in sorted(local.iterdir(), key=lambda part: part.name == "saved_model.pb"):
+        storage.upload(part, storage.join(uri, part.name))

@@ -1,0 +1,122 @@
+"""What a worker, a ps and the evaluator each do in `fit`."""
+
+from typing import Any
+
+import cloudpickle
+import tensorflow as tf
+
+from tfos_app.node.runtime import Runtime
+from tfos_app.runs.archive import DamagedArchive
+from tfos_app.runs.checkpoints import Checkpoints
+from tfos_app.runs.lease import check_held
+from tfos_app.training import parameter_servers
+from tfos_app.training.all_reduce import AllReduce, Alone, Transport, connect_workers
+from tfos_app.training.export import custom_objects, export
+from tfos_app.training.fingerprint import require_same
+from tfos_app.training.recipe import Recipe
+from tfos_app.training.rounds import combined
+from tfos_app.training.setup import Setup, set_up
+from tfos_app.training.snapshots import Position, Snapshots
+from tfos_app.training.stepper import choose_xla
+from tfos_app.training.trainer import Trainer
+
+_EVALUATOR_POLL_S = 0.5
+
+
+def play_role(recipe: Recipe, runtime: Runtime) -> object:
+    # On one core, a second thread only adds switching.
+    if runtime.cores == 1 and not tf.config.list_physical_devices("GPU"):
+        tf.config.threading.set_inter_op_parallelism_threads(1)
+    if runtime.node.is_worker:
+        transport = connect_workers(runtime) if recipe.sync else Alone()
+        return _work(set_up(recipe, runtime), transport)
+    setup = set_up(recipe, runtime)
+    use_xla = runtime.link.gather(False, everyone=True)[0]
+    if runtime.node.role == "ps":
+        _server = parameter_servers.serve(runtime, setup.state, setup.anatomy.updates, use_xla)
+        return runtime.link.serve()
+    if runtime.cluster.ps:
+        runtime.link.gather(None, everyone=True)
+    return _evaluate(setup)
+
+
+def _work(setup: Setup, transport: Transport) -> dict[str, Any] | None:
+    recipe, runtime, folder = setup.recipe, setup.runtime, setup.runtime.folder
+    snapshots = Snapshots(recipe, runtime)
+    saved = snapshots.latest()
+    position = _resume(setup, snapshots, saved) if saved else _start(setup)
+    choice = bool(saved["xla"]) if saved else runtime.node.is_chief and choose_xla(setup)
+    use_xla = runtime.link.gather(choice, everyone=True)[0]
+    exchange = _exchange(setup, transport)
+    result = runtime.link.gather(_stored_result(setup, position))[0]
+    if result is None:
+        trainer = Trainer(setup, exchange, snapshots, position, use_xla)
+        trainer.train(saved["callbacks"] if saved else None)
+        result = {"updates": position.updates, "history": position.history, "xla": use_xla}
+        if runtime.node.is_chief:
+            check_held(folder, runtime.lease_uri)
+            # The result goes last: while it is there, the model beside it is whole and current.
+            folder.remove(folder.result)
+            export(setup.model, recipe, runtime)
+            folder.write_json(folder.metrics, position.history)
+            folder.write_json(folder.result, result)
+    if not runtime.node.is_chief:
+        return None
+    # Pickled apart, so that the driver imports TensorFlow only if it loads the model.
+    return {**result, "custom_objects": cloudpickle.dumps(custom_objects(setup.model))}
+
+
+def _start(setup: Setup) -> Position:
+    if setup.initial_weights:
+        setup.initial_weights.load(setup.model, setup.state)
+    setup.state.agree_with_chief(setup.runtime.link)
+    setup.state.spread_seeds(setup.runtime.rank)
+    return Position()
+
+
+def _resume(setup: Setup, snapshots: Snapshots, saved: dict[str, Any]) -> Position:
+    require_same(saved["fingerprint"], setup.fingerprint, setup.runtime.folder.uri)
+    return snapshots.restore(saved, setup.state)
+
+
+def _stored_result(setup: Setup, position: Position) -> dict[str, Any] | None:
+    """The result of a run that has nothing left to do."""
+    folder = setup.runtime.folder
+    if not (setup.runtime.node.is_chief and position.is_finished(setup.recipe)):
+        return None
+    result = folder.read_json(folder.result)
+    is_current = isinstance(result, dict) and result.get("updates") == position.updates
+    return result if is_current and folder.has(folder.model) else None
+
+
+def _exchange(setup: Setup, transport: Transport) -> AllReduce:
+    if not setup.runtime.cluster.ps:
+        return AllReduce(transport)
+    return parameter_servers.ParameterServers(
+        setup.runtime, transport, setup.state, setup.anatomy.updates, setup.recipe.sync
+    )
+
+
+def _evaluate(setup: Setup) -> None:
+    link = setup.runtime.link
+    checkpoints = Checkpoints(setup.runtime.folder, setup.runtime.scratch)
+    finished = False
+    while not finished:
+        with link.awaiting_peers():
+            finished = link.workers_done.wait(_EVALUATOR_POLL_S)
+        for name in checkpoints.unscored():
+            _score(setup, checkpoints, name)
+    checkpoints.prune(setup.recipe.keep_checkpoints)
+
+
+def _score(setup: Setup, checkpoints: Checkpoints, name: str) -> None:
+    assert setup.validator
+    folder = setup.runtime.folder
+    try:
+        with setup.runtime.link.under_storage_deadline():
+            saved = checkpoints.read(checkpoints.uri(name))
+    except DamagedArchive as error:
+        return folder.write_json(folder.evaluation(name), {"error": str(error)})
+    setup.state.load_weights(saved["weights"])
+    logs = combined(setup.state, setup.validator.log_names, [setup.validator.score(setup.state)])
+    return folder.write_json(folder.evaluation(name), logs)

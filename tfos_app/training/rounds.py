@@ -1,0 +1,38 @@
+"""A round is the steps between two looks at the outside: its length, and its combined logs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tfos_app.feed.columns import Array, Batch, bytes_per_row
+from tfos_app.training.state import ModelState
+
+_ROUND_S = 0.5
+_BLOCK_BYTES = 16 << 20
+_FASTEST_GROWTH = 16
+
+
+def next_length(current: int, steps_run: int, seconds: float, sample: Batch, rows: int) -> int:
+    """Steps for about half a second, within a memory budget. No result depends on it."""
+    by_time = int(_ROUND_S * steps_run / max(seconds, 1e-6))
+    by_memory = _BLOCK_BYTES // (bytes_per_row(sample) * max(1, rows))
+    return max(1, min(by_time, by_memory, current * _FASTEST_GROWTH))
+
+
+@dataclass(frozen=True)
+class Scores:
+    """One worker's part of the logs."""
+
+    metric_values: list[Array]
+    last_logs: dict[str, float]
+    """What a custom step returned besides its metrics."""
+    rows: int
+
+
+def combined(state: ModelState, names: Sequence[str], parts: Sequence[Scores]) -> dict[str, Any]:
+    results = state.merged_results([part.metric_values for part in parts])
+    reporting = [part for part in parts if part.last_logs]
+    rows = sum(part.rows for part in reporting)
+    for name in reporting[0].last_logs if reporting else ():
+        results[name] = sum(part.last_logs[name] * part.rows for part in reporting) / rows
+    return {name: results[name] for name in names if name in results}

@@ -1,0 +1,96 @@
+"""A saved model applied to batches, for `predict` and `evaluate`."""
+
+import hashlib
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfos_app.feed.columns import Array, Batch, from_function
+from tfos_app.runs.folder import MODEL_FILE
+from tfos_app.training.export import custom_objects
+from tfos_app.training.inputs import Inputs, tensors
+from tfos_app.training.recipe import BatchFunction, Roles
+from tfos_app.training.state import ModelState, values_of
+
+Tally = tuple[Batch, list[Array]]
+"""One row of a part of the data, and the values of the metric variables over that part."""
+
+
+class PackedModel:
+    """A model that pickles. A Python worker unpacks it once, however many tasks it runs."""
+
+    def __init__(self, file: bytes, objects: Mapping[str, Any] | None, trusted: bool) -> None:
+        self.file, self.trusted = file, trusted
+        self.objects = {**keras.saving.get_custom_objects(), **(objects or {})}
+        self._digest = hashlib.sha256(file).digest()
+
+    @classmethod
+    def of(cls, model: Any) -> "PackedModel":
+        with tempfile.TemporaryDirectory(prefix="tfos-model-") as folder:
+            model.save(path := Path(folder, MODEL_FILE))
+            return cls(path.read_bytes(), custom_objects(model), trusted=True)
+
+    def __hash__(self) -> int:
+        return hash(self._digest)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, PackedModel) and self._digest == other._digest
+
+    def load(self) -> Any:
+        with tempfile.TemporaryDirectory(prefix="tfos-model-") as folder:
+            (path := Path(folder, MODEL_FILE)).write_bytes(self.file)
+            return keras.saving.load_model(path, self.objects, safe_mode=not self.trusted)
+
+
+@lru_cache(maxsize=2)
+def _unpacked(packed: PackedModel) -> Any:
+    return packed.load()
+
+
+@dataclass(frozen=True)
+class Scorer:
+    packed: PackedModel
+    roles: Roles
+    preprocess: BatchFunction | None
+    batch_size: int
+
+    @property
+    def model(self) -> Any:
+        return _unpacked(self.packed)
+
+    def predict(self, batch: Batch) -> Any:
+        """The model's outputs, as arrays in its own structure."""
+        model, inputs = self.model, Inputs(self.model, self.roles)
+        parts = [model.predict_on_batch(inputs.features(part)) for part in self._parts(batch)]
+        return keras.tree.map_structure(lambda *arrays: np.concatenate(arrays), *parts)
+
+    def tally(self, batches: Iterable[Batch]) -> Iterator[Tally]:
+        model, inputs, first = self.model, Inputs(self.model, self.roles), None
+        step = tf.function(model.test_step, reduce_retracing=True)
+        model.reset_metrics()
+        for batch in batches:
+            first = first or {name: array[:1].copy() for name, array in batch.items()}
+            for part in self._parts(batch):
+                step(inputs(part))
+        if first:
+            yield first, values_of(ModelState(model).metrics)
+
+    def combine(self, tallies: Sequence[Tally]) -> dict[str, Any]:
+        # Keras builds its metrics at the first batch.
+        next(self.tally([tallies[0][0]]))
+        return ModelState(self.model).merged_results([values for _, values in tallies])
+
+    def _parts(self, batch: Batch) -> Iterator[dict[str, Any]]:
+        for start in range(0, len(next(iter(batch.values()))), self.batch_size):
+            part = {name: array[start : start + self.batch_size] for name, array in batch.items()}
+            if self.preprocess:
+                rows = len(next(iter(part.values())))
+                part = from_function("preprocess", self.preprocess(part), rows, self.roles.columns)
+            yield tensors(part)

@@ -1,0 +1,131 @@
+"""Sums and gathers between the workers of one host, through a region that they all map."""
+
+import contextlib
+import mmap
+import os
+import platform
+import secrets
+import time
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfos_app.feed.columns import Array
+from tfos_app.node.link import Link
+
+_SLOT_BYTES = 4 << 20
+_TOKEN_BYTES = 64
+# A cache line each, so that one worker's writes do not slow another's polling.
+_COUNTER_BYTES = 64
+_SPIN_S = 0.002
+_LONGEST_NAP_S = 0.002
+
+
+class SharedMemory:
+    """Each worker has a counter and two slots, used in turn.
+
+    It fills a slot, raises its counter, and reads the others' slots once their counters have
+    caught up. No worker gets two rounds ahead, so a slot is never rewritten while it is read.
+    """
+
+    def __init__(self, region: mmap.mmap, rank: int, workers: int) -> None:
+        self._rank, self._round = rank, 0
+        self._counters = memoryview(region)[_TOKEN_BYTES : _header_bytes(workers)].cast("q")
+        self._places = [n * _COUNTER_BYTES // 8 for n in range(workers)]
+        slots = np.frombuffer(region, np.uint8, offset=_header_bytes(workers))
+        self._slots = slots.reshape(2, workers, _SLOT_BYTES)
+
+    def sum(self, flat: Any) -> Any:
+        return tf.ensure_shape(_in_python(self._sum, flat), flat.shape)
+
+    def gather(self, rows: Any) -> Any:
+        return tf.ensure_shape(_in_python(self._gather, rows), [None, *rows.shape[1:]])
+
+    def _sum(self, flat: Array) -> Array:
+        total = _aligned_like(flat)
+        stride = _SLOT_BYTES // flat.itemsize
+        for start in range(0, len(flat), stride):
+            parts, out = self._swap(flat[start : start + stride]), total[start : start + stride]
+            # In rank order, so that every worker gets the same bits.
+            np.add(parts[0], parts[1], out=out)
+            for part in parts[2:]:
+                out += part
+        return total
+
+    def _gather(self, rows: Array) -> Array:
+        counts = self._swap(np.array([len(rows)]))[:, 0].tolist()
+        padded = np.zeros((max(counts), *rows.shape[1:]), rows.dtype)
+        padded[: len(rows)] = rows
+        flat, stride = padded.reshape(-1), _SLOT_BYTES // rows.itemsize
+        everyone = np.empty((len(counts), *padded.shape), rows.dtype)
+        for start in range(0, len(flat), stride):
+            span = slice(start, start + stride)
+            everyone.reshape(len(counts), -1)[:, span] = self._swap(flat[span])
+        return np.concatenate([everyone[rank, :count] for rank, count in enumerate(counts)])
+
+    def _swap(self, piece: Array) -> Array:
+        """Everyone's piece, valid until the next call."""
+        self._round += 1
+        slots = self._slots[self._round & 1, :, : piece.nbytes].view(piece.dtype)
+        slots[self._rank] = piece
+        self._counters[self._places[self._rank]] = self._round
+        for place in self._places:
+            if self._counters[place] < self._round:
+                self._await(place)
+        return slots
+
+    def _await(self, place: int) -> None:
+        # A dead peer needs no check here: the controller sees it, and ends this process.
+        began = time.perf_counter()
+        while self._counters[place] < self._round:
+            waited = time.perf_counter() - began
+            if waited < _SPIN_S:
+                os.sched_yield()  # hands over the core, if the peer shares it
+            else:
+                time.sleep(min(waited / 20, _LONGEST_NAP_S))
+
+
+def attach(link: Link, rank: int, workers: int) -> SharedMemory | None:
+    """None, on every worker alike, unless all of them can map the chief's region."""
+    offer = link.gather(_create(workers) if rank == 0 else None)[0]
+    region = _open(*offer) if offer else None
+    if all(link.gather(region is not None)) and region is not None:
+        return SharedMemory(region, rank, workers)
+    return None
+
+
+def _create(workers: int) -> tuple[str, bytes] | None:
+    # The counters rely on x86 keeping stores in order.
+    if platform.machine() != "x86_64" or not hasattr(os, "memfd_create"):
+        return None
+    # It has no name in any file system, so nothing is left behind after a crash.
+    descriptor, token = os.memfd_create("tfos-gradients"), secrets.token_bytes(_TOKEN_BYTES)
+    os.ftruncate(descriptor, _header_bytes(workers) + 2 * workers * _SLOT_BYTES)
+    os.write(descriptor, token)
+    return f"/proc/{os.getpid()}/fd/{descriptor}", token
+
+
+def _open(path: str, token: bytes) -> mmap.mmap | None:
+    # In another container the same path is another process's file.
+    with contextlib.suppress(OSError):
+        if "tfos-gradients" in os.readlink(path):
+            with open(path, "r+b") as file:
+                if file.read(_TOKEN_BYTES) == token:
+                    return mmap.mmap(file.fileno(), 0)
+    return None
+
+
+def _header_bytes(workers: int) -> int:
+    return _TOKEN_BYTES + workers * _COUNTER_BYTES
+
+
+def _in_python(function: Any, tensor: Any) -> Any:
+    return tf.numpy_function(function, [tensor], tensor.dtype, stateful=True)
+
+
+def _aligned_like(flat: Array) -> Array:
+    """TensorFlow adopts a 64-byte-aligned array, and copies any other."""
+    raw = np.empty(flat.nbytes + 64, np.uint8)
+    start = -raw.__array_interface__["data"][0] % 64
+    return raw[start : start + flat.nbytes].view(flat.dtype)

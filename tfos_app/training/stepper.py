@@ -1,0 +1,96 @@
+"""Runs any span of an epoch's updates on one worker."""
+
+import keras
+import numpy as np
+
+from tfos_app.feed import schedule
+from tfos_app.feed.columns import Array
+from tfos_app.training import xla
+from tfos_app.training.all_reduce import AllReduce, Alone
+from tfos_app.training.anatomy import requested_xla
+from tfos_app.training.setup import Setup
+from tfos_app.training.state import preserving
+from tfos_app.training.steps import StepLoop, beyond_metrics, training_step
+
+
+class Stepper:
+    def __init__(self, setup: Setup, exchange: AllReduce, use_xla: bool) -> None:
+        self._setup = setup
+        self.schedule = schedule_of(setup)
+        self._loop = _loop(setup, exchange, use_xla)
+        self._order: tuple[int, Array] | None = None
+        self.last_logs: dict[str, float] = {}
+        layers = setup.model._flatten_layers()
+        normalizers = [n for n in layers if isinstance(n, keras.layers.BatchNormalization)]
+        statistics = [
+            v for layer in normalizers for v in (layer.moving_mean, layer.moving_variance)
+        ]
+        self._unmoved_when_idle = statistics + setup.state.metrics
+
+    def run(self, epoch: int, first: int, last: int) -> None:
+        steps = np.arange(first, last)
+        has_rows = self.schedule.shares[steps] > 0
+        if not self._setup.recipe.sync:
+            # The other steps are other workers' turns.
+            return self._run_with_rows(epoch, steps[has_rows]) if has_rows.any() else None
+        for span in np.split(steps, np.flatnonzero(np.diff(has_rows)) + 1):
+            if self.schedule.shares[span[0]] > 0:
+                self._run_with_rows(epoch, span)
+            else:
+                self._run_idle(len(span))
+        return None
+
+    def _run_with_rows(self, epoch: int, steps: Array) -> None:
+        starts, ends = self.schedule.offsets[steps], self.schedule.offsets[steps + 1]
+        block = self._setup.rows.block(self._order_of(epoch), starts, ends, epoch)
+        with self._setup.runtime.link.awaiting_peers():
+            self.last_logs = self._loop(
+                block, starts - starts[0], ends - starts[0], self.schedule.shares[steps]
+            )
+
+    def _run_idle(self, count: int) -> None:
+        """The exchange is inside the step, so a worker with no rows runs it on a stand-in."""
+        with preserving(self._unmoved_when_idle), self._setup.runtime.link.awaiting_peers():
+            self._loop(self._setup.rows.sample, np.zeros(count), np.ones(count), np.zeros(count))
+
+    def _order_of(self, epoch: int) -> Array:
+        if self._order is None or self._order[0] != epoch:
+            recipe, rank = self._setup.recipe, self._setup.runtime.rank
+            order = self._setup.rows.share.order(recipe.shuffle, recipe.seed, epoch, rank)
+            self._order = (epoch, order)
+        return self._order[1]
+
+
+def schedule_of(setup: Setup) -> schedule.Schedule:
+    recipe, share, rank = setup.recipe, setup.rows.share, setup.runtime.rank
+    if not recipe.sync:
+        return schedule.asynchronous(share.dataset.rows_by_worker, rank, recipe.batch_size)
+    if recipe.shuffle:
+        return schedule.synchronous(share.dataset.rows_by_worker, rank, recipe.batch_size)
+    return schedule.in_source_order(share.positions, share.dataset.rows, recipe.batch_size)
+
+
+def choose_xla(setup: Setup) -> bool:
+    """The chief's decision. It leaves the model as it was."""
+    requested, obstacle = requested_xla(setup.model), xla.obstacle(setup.model, setup.anatomy)
+    if requested and obstacle:
+        setup.runtime.link.warn(f"jit_compile=True is ignored for this model, as {obstacle}.")
+    if obstacle or requested is not None or not setup.rows.share.rows:
+        return bool(requested and not obstacle)
+    plan, recipe = schedule_of(setup), setup.recipe
+    updates = min(plan.steps * recipe.epochs, recipe.max_steps or np.inf)
+    sizes = np.diff(plan.offsets)
+    own_steps = int(updates * np.count_nonzero(sizes) / plan.steps)
+    batch = setup.rows.block(setup.rows.share.by_key, np.array([0]), sizes.max(keepdims=True), 0)
+
+    def make_loop(use_xla: bool) -> StepLoop:
+        setup.runtime.link.note_progress()
+        return _loop(setup, AllReduce(Alone()), use_xla)
+
+    with preserving(setup.state.shared + setup.state.own):
+        return xla.pays(make_loop, batch, plan, own_steps)
+
+
+def _loop(setup: Setup, exchange: AllReduce, use_xla: bool) -> StepLoop:
+    step = training_step(setup.model, setup.inputs, setup.anatomy, exchange, use_xla)
+    return StepLoop(step, setup.rows.sample, beyond_metrics(setup.model, setup.anatomy.log_names))

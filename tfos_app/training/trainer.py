@@ -1,0 +1,186 @@
+"""The outer loop of a worker: epochs, rounds, callbacks and checkpoints."""
+
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+
+from tfos_app.control.messages import Progress
+from tfos_app.training.all_reduce import AllReduce
+from tfos_app.training.callbacks import Callbacks
+from tfos_app.training.rounds import Scores, combined, next_length
+from tfos_app.training.setup import Setup
+from tfos_app.training.snapshots import Position, Snapshots
+from tfos_app.training.state import preserving, values_of
+from tfos_app.training.stepper import Stepper
+
+Logs = dict[str, Any]
+
+
+class Terminated(Exception):
+    """Ends a worker after the checkpoint that a SIGTERM asked for."""
+
+
+@dataclass(frozen=True)
+class _Vote:
+    """What a worker brings to the meeting after a round."""
+
+    scores: Scores
+    round_length: int
+    checkpoint_due: bool
+    terminating: bool
+
+
+class Trainer:
+    """All workers take the same path through this class, since each decision is agreed."""
+
+    def __init__(
+        self, setup: Setup, exchange: AllReduce, snapshots: Snapshots, position: Position, xla: bool
+    ) -> None:
+        self._setup, self._exchange, self._snapshots = setup, exchange, snapshots
+        self._recipe, self._model, self._state = setup.recipe, setup.model, setup.state
+        self._link, self._is_chief = setup.runtime.link, setup.runtime.node.is_chief
+        self._position, self._xla = position, xla
+        self._stepper = Stepper(setup, exchange, xla)
+        self._steps = self._stepper.schedule.steps
+        self._callbacks = Callbacks(
+            self._recipe.callbacks,
+            self._model,
+            self._is_chief,
+            epochs=self._recipe.epochs,
+            steps=self._steps,
+        )
+        self._hooks = self._callbacks.hooks
+        self._round_length = 1
+        self._saved_at = time.monotonic()
+        self._terminating = False
+
+    def train(self, callback_state: dict[str, Any] | None) -> None:
+        self._model.stop_training = False
+        self._callbacks.begin(callback_state)
+        self._exchange.publish()
+        logs = {name: values[-1] for name, values in self._position.history.items()}
+        # A run that was cut at max_steps still has its last epoch to close.
+        while not self._position.is_finished(self._recipe) or self._position.step:
+            logs = self._run_epoch()
+        self._snapshots.writer.flush()
+        if isinstance(self._model.optimizer, keras.optimizers.Optimizer):
+            self._model.optimizer.finalize_variable_values(self._model.trainable_weights)
+        self._hooks.on_train_end(logs)
+
+    def _run_epoch(self) -> Logs:
+        self._begin_epoch()
+        position, logs = self._position, None
+        while logs is None or self._steps_left():
+            logs, checkpoint_due = self._run_round()
+            if self._model.stop_training:
+                break
+            is_cut = position.step < self._steps and not self._steps_left()
+            if is_cut or (checkpoint_due and self._steps_left()):
+                with self._exchange.paused(changing=False):
+                    self._checkpoint()
+                self._stop_if_terminating()
+        return self._end_epoch(logs)
+
+    def _begin_epoch(self) -> None:
+        resumed = self._position.step > 0
+        if not resumed:
+            self._state.reset_metrics()
+        if self._callbacks.exist:
+            kept = self._state.optimizer if resumed else []
+            # A scheduler must not lower the rate a second time in the same epoch.
+            with self._exchange.paused(changing=True), preserving(kept):
+                self._hooks.on_epoch_begin(self._position.epoch)
+
+    def _run_round(self) -> tuple[Logs, bool]:
+        position, watched = self._position, self._callbacks.watch_batches
+        first, began = position.step, time.perf_counter()
+        count = min(self._steps_left(), self._one_step_each() if watched else self._round_length)
+        if watched and count:
+            with self._exchange.paused(changing=True):
+                self._hooks.on_train_batch_begin(first)
+        if count:
+            self._stepper.run(position.epoch, first, first + count)
+        position.step += count
+        position.updates += count
+        logs, checkpoint_due = self._meet(count, time.perf_counter() - began)
+        if watched and count:
+            with self._exchange.paused(changing=True):
+                self._hooks.on_train_batch_end(position.step - 1, dict(logs))
+            self._agree_on_stopping()
+        return logs, checkpoint_due
+
+    def _meet(self, steps_run: int, seconds: float) -> tuple[Logs, bool]:
+        self._snapshots.writer.raise_if_failed()
+        rows = self._setup.rows
+        rows_per_step = rows.share.rows // self._steps
+        vote = _Vote(
+            Scores(values_of(self._state.metrics), self._stepper.last_logs, rows.share.rows),
+            next_length(self._round_length, steps_run, seconds, rows.sample, rows_per_step),
+            time.monotonic() - self._saved_at >= self._recipe.checkpoint_every_s,
+            self._link.terminating,
+        )
+        votes = self._link.gather(vote)
+        self._round_length = max(self._one_step_each(), min(v.round_length for v in votes))
+        self._terminating = any(vote.terminating for vote in votes)
+        logs = combined(self._state, self._setup.anatomy.log_names, [v.scores for v in votes])
+        self._report(logs, epoch_done=False)
+        return logs, self._terminating or votes[0].checkpoint_due
+
+    def _end_epoch(self, logs: Logs) -> Logs:
+        position, dataset = self._position, self._setup.rows.share.dataset
+        with self._exchange.paused(changing=self._callbacks.exist):
+            self._state.average_statistics(self._link, dataset.rows_by_worker)
+            logs = self._callbacks.end_epoch(position.epoch, logs | self._validate())
+            self._agree_on_stopping()
+            self._report(logs, epoch_done=True)
+            # The checkpoint at a cut stays the newest, so that a larger max_steps goes on there.
+            is_cut = position.step < self._steps and not self._model.stop_training
+            position.close_epoch(logs, self._recipe.epochs if self._model.stop_training else None)
+            if not is_cut:
+                self._checkpoint()
+        self._stop_if_terminating()
+        return logs
+
+    def _validate(self) -> Logs:
+        validator = self._setup.validator
+        if validator is None:
+            return {}
+        self._hooks.on_test_begin()
+        own = validator.score(
+            self._state, self._hooks if self._callbacks.watch_test_batches else None
+        )
+        logs = combined(self._state, validator.log_names, self._link.gather(own))
+        self._hooks.on_test_end(logs)
+        return {f"val_{name}": value for name, value in logs.items()}
+
+    def _checkpoint(self) -> None:
+        extras = {"callbacks": self._callbacks.state(), "xla": self._xla}
+        extras["fingerprint"] = self._setup.fingerprint
+        self._snapshots.save(self._state, self._position, extras)
+        self._saved_at = time.monotonic()
+
+    def _stop_if_terminating(self) -> None:
+        if self._terminating:
+            self._snapshots.writer.flush()
+            self._link.gather(None)
+            raise Terminated
+
+    def _agree_on_stopping(self) -> None:
+        if self._callbacks.exist:
+            self._model.stop_training = any(self._link.gather(bool(self._model.stop_training)))
+
+    def _steps_left(self) -> int:
+        in_epoch, limit = self._steps - self._position.step, self._recipe.max_steps
+        return in_epoch if limit is None else max(0, min(in_epoch, limit - self._position.updates))
+
+    def _one_step_each(self) -> int:
+        return 1 if self._recipe.sync else self._setup.runtime.cluster.workers
+
+    def _report(self, logs: Logs, epoch_done: bool) -> None:
+        if self._is_chief:
+            epoch, step = self._position.epoch, self._position.step
+            self._link.send(
+                Progress(epoch, self._recipe.epochs, step, self._steps, logs, epoch_done)
+            )

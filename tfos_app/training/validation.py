@@ -1,0 +1,58 @@
+"""Scoring the model on the validation rows that this node holds."""
+
+import time
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfos_app.feed.columns import Batch
+from tfos_app.feed.share import Share
+from tfos_app.node.link import Link
+from tfos_app.training.inputs import Inputs, signature
+from tfos_app.training.rounds import Scores, next_length
+from tfos_app.training.state import ModelState, values_of
+from tfos_app.training.steps import StepLoop, beyond_metrics, test_step
+
+
+class Validator:
+    def __init__(
+        self, model: Any, inputs: Inputs, share: Share, sample: Batch, batch_size: int, link: Link
+    ) -> None:
+        self._share, self._sample, self._batch_size, self._link = share, sample, batch_size, link
+        self._step = step = test_step(model, inputs)
+        self._model = model
+        self._length = 1
+        self.log_names: list[str] = []
+
+        def note_names(columns: dict[str, Any]) -> None:
+            self.log_names = list(step(columns, None))
+
+        tf.function(note_names, autograph=False).get_concrete_function(signature(sample))
+
+    @cached_property
+    def _loop(self) -> StepLoop:
+        """Traced late, because Normalization's statistics become constants of the graph."""
+        return StepLoop(self._step, self._sample, beyond_metrics(self._model, self.log_names))
+
+    def score(self, state: ModelState, hooks: Any = None) -> Scores:
+        """`hooks`, if given, are called for each batch, with this worker's own logs."""
+        state.reset_metrics()
+        order, size = self._share.by_key, self._batch_size
+        done, logs = 0, {}
+        while done < len(order):
+            rows = order[done : done + size * (1 if hooks else self._length)]
+            starts, began = np.arange(0, len(rows), size), time.perf_counter()
+            if hooks:
+                hooks.on_test_batch_begin(done // size)
+            block = self._share.spool.take(rows)
+            logs = self._loop(block, starts, starts + size, np.ones(len(starts)))
+            if hooks:
+                own = state.merged_results([values_of(state.metrics)])
+                hooks.on_test_batch_end(done // size, own | logs)
+            seconds = time.perf_counter() - began
+            self._length = next_length(self._length, len(starts), seconds, self._sample, size)
+            self._link.note_progress()
+            done += len(rows)
+        return Scores(values_of(state.metrics), logs, len(order))
