@@ -77,8 +77,8 @@ PEERS = Suite(
             epochs=4,
             peer=True,
         ),
-        Contender("keras", "one Keras 3 process", "keras_one_process:measure", epochs=16),
-        Contender("sync", "tfos-app, synchronous", "ours:synchronous", epochs=31, needs=RECORDS),
+        Contender("keras", "one Keras 3 process", "keras_one_process:measure", epochs=31),
+        Contender("sync", "tfos-app, synchronous", "ours:synchronous", epochs=61, needs=RECORDS),
         Contender(
             "tf-keras-ps",
             "tf_keras, ParameterServerStrategy",
@@ -86,7 +86,7 @@ PEERS = Suite(
             epochs=3,
             peer=True,
         ),
-        Contender("async", "tfos-app, asynchronous", "ours:asynchronous", epochs=11, needs=RECORDS),
+        Contender("async", "tfos-app, asynchronous", "ours:asynchronous", epochs=21, needs=RECORDS),
     ),
     figures=(ROWS, UPDATES),
     ratios=(

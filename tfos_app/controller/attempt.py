@@ -163,6 +163,8 @@ class _Supervisor:
             return failure
         if isinstance(failure, Cancelled):
             incident = causes.cancelled(str(failure))
+        elif self._clock.longest_pause_s > self._timeouts.heartbeat_s:
+            incident = causes.driver_paused(self._clock.longest_pause_s)
         else:
             ranked = sorted(incidents, key=lambda incident: incident.is_symptom)
             incident = ranked[0] if ranked else causes.lost(str(failure))

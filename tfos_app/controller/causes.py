@@ -43,7 +43,8 @@ def raised(node: str, host: str, report: Raised) -> Incident:
     if "ModuleNotFoundError" in report.classes:
         detail += f"\nInstall the module in the Python that the executors use on {host}."
     # TensorFlow passes a peer's error on under that error's own type.
-    is_symptom = bool(_PEER_LOSS & {*report.classes}) or "ollective ops is abort" in report.message
+    passed_on = "ollective ops is abort" in report.message or "PeerLost" in report.message
+    is_symptom = passed_on or not _PEER_LOSS.isdisjoint(report.classes)
     return Incident(
         RootCause("raised", node, host, f"raised {report.classes[0]}", detail),
         may_pass=is_symptom or _WILL_REPEAT.isdisjoint(report.classes),
@@ -71,6 +72,11 @@ def silent(node: str, host: str, seconds: float, whole_host: bool) -> Incident:
     what = "its executor is frozen or cut off" if whole_host else "its process is frozen"
     summary = f"no heartbeat for {seconds:g} s, so {what} (Timeouts(heartbeat_s=...))"
     return Incident(RootCause("frozen", node, host, summary))
+
+
+def driver_paused(seconds: float) -> Incident:
+    summary = f"silent for {seconds:.0f} s, so its nodes stopped (Timeouts(heartbeat_s=...))"
+    return Incident(RootCause("frozen", "the driver", "", summary))
 
 
 def stalled(node: str, host: str, seconds: float, setting: str, all_waiting: bool) -> Incident:

@@ -62,6 +62,7 @@ def _run_attempts(
                     raise error from None
                 console.warn(f"Restarting after {error}")
         check_held(job.folder, lease_uri)
+        launcher.check()
         number += 1
 
 

@@ -1,5 +1,6 @@
 """Arrow columns as rectangular NumPy arrays, or an error that names the column."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -15,6 +16,7 @@ from tfos_app.errors import SpecError
 Array = NDArray[Any]
 Batch = dict[str, Array]
 
+ALIGNMENT = 64
 MAX_NESTING = 8
 TEXT_TYPES = ("string", "bytes")
 _VECTOR_FIELDS = ["type", "size", "indices", "values"]
@@ -42,6 +44,14 @@ def require_columns(
             close = get_close_matches(name.lower(), present, n=1)
             hint = f" Did you mean {close[0]!r}?" if close else ""
             raise SpecError(f"{source} has no column {name!r}; it has {list(present)}.{hint}")
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """An array that TensorFlow can adopt without a copy."""
+    size = math.prod(shape) * dtype.itemsize
+    raw = np.empty(size + ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % ALIGNMENT
+    return raw[start : start + size].view(dtype).reshape(shape)
 
 
 def schema_of(batch: Batch) -> Schema:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tfos_app.feed.columns import Array, Batch, ColumnType, Schema, merge_schemas
+from tfos_app.feed.columns import Array, Batch, ColumnType, Schema, aligned_empty, merge_schemas
 from tfos_app.feed.deal import PIECE_SHIFT, Parcel
 
 _COPY_VALUES = 1 << 20
@@ -111,14 +111,14 @@ class Spool:
 
     def take(self, rows: Array) -> Batch:
         """Those rows, with integers as narrow as they are stored."""
-        return {name: column.take(rows, axis=0) for name, column in self._columns.items()}
+        return {name: _take(column, rows) for name, column in self._columns.items()}
 
 
 class _TextReader:
     def __init__(self, column: _Texts, kind: ColumnType) -> None:
         self._data, self._offsets, self._kind = _map(column.path), column.offsets.mapped(), kind
 
-    def take(self, rows: Array, axis: int) -> Array:
+    def take(self, rows: Array) -> Array:
         width = math.prod(self._kind.shape)
         cells = (rows[:, None] * width + np.arange(width)).ravel()
         spans = zip(self._offsets[cells].tolist(), self._offsets[cells + 1].tolist(), strict=True)
@@ -131,6 +131,14 @@ def _reader(column: _Numbers | _Texts, kind: ColumnType, rows: int) -> Array | _
     if isinstance(column, _Texts):
         return _TextReader(column, kind)
     return column.mapped().reshape(rows, *kind.shape)
+
+
+def _take(column: Array | _TextReader, rows: Array) -> Array:
+    if isinstance(column, _TextReader):
+        return column.take(rows)
+    taken = aligned_empty((len(rows), *column.shape[1:]), column.dtype)
+    # Any mode but "raise" writes straight into `taken`.
+    return column.take(rows, axis=0, out=taken, mode="clip")
 
 
 def _map(path: Path) -> mmap.mmap | bytes:

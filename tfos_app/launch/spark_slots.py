@@ -29,7 +29,7 @@ class Plan:
 
 def plan(context: SparkContext, cluster: Cluster) -> Plan:
     task_cpus = _number(context, "spark.task.cpus", 1)
-    if not re.fullmatch(r"local(\[.*\])?", context.master):
+    if not re.fullmatch(r"local(\[.*\])?", str(context.master)):
         # Spark refuses a barrier stage under dynamic allocation. The controller waits for
         # every agent in any case, so plain tasks do as well.
         tasks = tuple((node,) for node in nodes_of(cluster))
@@ -99,9 +99,9 @@ def _promised_slots(context: SparkContext) -> int | None:
     """The most slots that the settings can ever give, where they say."""
     task_cpus = _number(context, "spark.task.cpus", 1)
     executors, cores = 0, _number(context, "spark.executor.cores", 0)
-    if test_cluster := re.fullmatch(r"local-cluster\[\s*(\d+)\s*,\s*(\d+).*", context.master):
+    if test_cluster := re.fullmatch(r"local-cluster\[\s*(\d+)\s*,\s*(\d+).*", str(context.master)):
         return int(test_cluster[1]) * (int(test_cluster[2]) // task_cpus)
-    if context.master.startswith(("yarn", "k8s")):
+    if str(context.master).startswith(("yarn", "k8s")):
         executors, cores = _number(context, "spark.executor.instances", 2), cores or 1
     elif most_cores := _number(context, "spark.cores.max", 0):
         return most_cores // task_cpus

@@ -1,6 +1,7 @@
 """The node process. It is always fresh, because TensorFlow's state survives in Spark's workers."""
 
 import faulthandler
+import gc
 import os
 import pickle
 import signal
@@ -54,8 +55,7 @@ def _call_function(briefing: Briefing, link: Link) -> object:
     folder = RunFolder(ticket.run_dir, ticket.cluster.timeouts.storage_s)
     checks.probe_storage(folder, code.lease_uri, node)
     if ticket.is_fit:
-        # Seconds of importing, done while the spool fills.
-        checks.load_modules("tensorflow", "keras")
+        _import_tensorflow()
     function = checks.load_function(code.function)
     link.send(messages.Ready())
     go: messages.Go = link.receive()
@@ -76,6 +76,15 @@ def _call_function(briefing: Briefing, link: Link) -> object:
         link=link,
     )
     return function(runtime)
+
+
+def _import_tensorflow() -> None:
+    """Seconds of work, done while the spool fills."""
+    # The collector would walk its million lasting objects again and again, now and in training.
+    gc.disable()
+    checks.load_modules("tensorflow", "keras")
+    gc.freeze()
+    gc.enable()
 
 
 def _pickled(value: object) -> bytes:

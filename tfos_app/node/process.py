@@ -158,6 +158,9 @@ def _environment(seat: Seat) -> dict[str, str]:
         "TF_NUM_INTRAOP_THREADS": str(seat.cores),
         # TensorFlow's own strategies hang with a single inter-op thread.
         "TF_NUM_INTEROP_THREADS": "2",
+        # Otherwise glibc hands each step's tensors back to the kernel, and faults them in again.
+        "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+        "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
         "TF_FORCE_GPU_ALLOW_GROWTH": "true",
     }
     fixed = {

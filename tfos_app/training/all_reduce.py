@@ -8,6 +8,7 @@ from tfos_app.node.runtime import Runtime
 from tfos_app.topology import workers_of
 from tfos_app.training import shared_memory
 from tfos_app.training.collective import Collective
+from tfos_app.training.regions import may_share
 from tfos_app.training.updates import Packed, Update
 
 
@@ -29,14 +30,13 @@ class Alone:
 
 
 def connect_workers(runtime: Runtime) -> Transport:
-    endpoints = [runtime.endpoints[worker] for worker in workers_of(runtime.cluster)]
-    if len(endpoints) == 1:
+    workers = workers_of(runtime.cluster)
+    if len(workers) == 1:
         return Alone()
-    one_host = len({endpoint.rpartition(":")[0] for endpoint in endpoints}) == 1
     memory = None
-    if one_host and runtime.cluster.shared_memory:
-        memory = shared_memory.attach(runtime.link, runtime.rank, len(endpoints))
-    return memory or Collective(endpoints, runtime.rank)
+    if all(may_share(runtime, workers[0], worker) for worker in workers):
+        memory = shared_memory.attach(runtime.link, runtime.rank, len(workers))
+    return memory or Collective([runtime.endpoints[worker] for worker in workers], runtime.rank)
 
 
 class AllReduce:

@@ -1,5 +1,6 @@
 """Building the user's model, and learning what its training step does by tracing it once."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -18,18 +19,19 @@ _AUTO_JIT = "_tfos_auto_jit"
 
 def build(build_model: Callable[[], Any], seed: int) -> Any:
     keras.utils.set_random_seed(seed)
-    resolve_auto = keras.Model._resolve_auto_jit_compile
+    original = keras.Model.compile
 
-    def note_auto(model: Any) -> Any:
-        # After compile(), nothing else tells "auto" from an explicit False.
-        vars(model)[_AUTO_JIT] = True
-        return resolve_auto(model)
+    def compile_and_note(model: Any, *args: Any, **kwargs: Any) -> Any:
+        # Afterwards, nothing tells "auto" from an explicit value.
+        given = inspect.signature(original).bind(model, *args, **kwargs).arguments
+        vars(model)[_AUTO_JIT] = given.get("jit_compile", "auto") == "auto"
+        return original(model, *args, **kwargs)
 
-    keras.Model._resolve_auto_jit_compile = note_auto
+    keras.Model.compile = compile_and_note
     try:
         model = build_model()
     finally:
-        keras.Model._resolve_auto_jit_compile = resolve_auto
+        keras.Model.compile = original
     _check(model)
     return model
 

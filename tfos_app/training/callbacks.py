@@ -23,6 +23,7 @@ class Callbacks:
 
     def __init__(self, given: Sequence[Any], model: Any, is_chief: bool, **params: int) -> None:
         self.exist = bool(given)
+        self.watch_epoch_starts = any(_overrides(each, ("on_epoch_begin",)) for each in given)
         self.watch_batches = any(_overrides(each, _TRAIN_HOOKS) for each in given)
         self.watch_test_batches = any(_overrides(each, _TEST_HOOKS) for each in given)
         self._given = given
@@ -65,7 +66,7 @@ class Callbacks:
 def _overrides(callback: Any, hooks: Sequence[str]) -> bool:
     # These two override batch hooks, and by default do nothing there that needs every batch.
     frequency = getattr(callback, "save_freq", getattr(callback, "update_freq", None))
-    if type(callback) in _WRITERS and frequency == "epoch":
+    if type(callback) in _WRITERS and frequency == "epoch" and hooks == _TRAIN_HOOKS:
         return False
     return any(
         getattr(getattr(callback, hook), "__func__", None) is not getattr(_builtin.Callback, hook)

@@ -9,15 +9,23 @@ import numpy as np
 import tensorflow as tf
 
 from tfos_app.errors import SpecError
-from tfos_app.feed.columns import Batch, require_columns
+from tfos_app.feed.columns import ALIGNMENT, Array, Batch, require_columns
 from tfos_app.training.recipe import Columns, Roles
+
+_WORTH_ADOPTING_BYTES = 1 << 16
 
 
 def tensors(batch: Batch) -> dict[str, Any]:
-    return {
-        name: tf.convert_to_tensor(array, tf.string if array.dtype == object else None)
-        for name, array in batch.items()
-    }
+    return {name: as_tensor(array) for name, array in batch.items()}
+
+
+def as_tensor(array: Array) -> Any:
+    if array.dtype == object:
+        return tf.convert_to_tensor(array, tf.string)
+    adoptable = array.flags.carray and array.ctypes.data % ALIGNMENT == 0
+    if adoptable and array.nbytes > _WORTH_ADOPTING_BYTES and array.dtype.kind in "iuf":
+        return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
+    return tf.convert_to_tensor(array)
 
 
 def signature(batch: Batch) -> dict[str, Any]:

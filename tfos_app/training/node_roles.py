@@ -9,7 +9,7 @@ from tfos_app.node.runtime import Runtime
 from tfos_app.runs.archive import DamagedArchive
 from tfos_app.runs.checkpoints import Checkpoints
 from tfos_app.runs.lease import check_held
-from tfos_app.training import parameter_servers
+from tfos_app.training import ps_client, ps_server
 from tfos_app.training.all_reduce import AllReduce, Alone, Transport, connect_workers
 from tfos_app.training.export import custom_objects, export
 from tfos_app.training.fingerprint import require_same
@@ -24,20 +24,24 @@ _EVALUATOR_POLL_S = 0.5
 
 
 def play_role(recipe: Recipe, runtime: Runtime) -> object:
-    # On one core, a second thread only adds switching.
-    if runtime.cores == 1 and not tf.config.list_physical_devices("GPU"):
-        tf.config.threading.set_inter_op_parallelism_threads(1)
+    tf.config.threading.set_inter_op_parallelism_threads(_pool_size(runtime))
     if runtime.node.is_worker:
         transport = connect_workers(runtime) if recipe.sync else Alone()
         return _work(set_up(recipe, runtime), transport)
     setup = set_up(recipe, runtime)
     use_xla = runtime.link.gather(False, everyone=True)[0]
     if runtime.node.role == "ps":
-        _server = parameter_servers.serve(runtime, setup.state, setup.anatomy.updates, use_xla)
-        return runtime.link.serve()
-    if runtime.cluster.ps:
-        runtime.link.gather(None, everyone=True)
-    return _evaluate(setup)
+        ps_server.serve(runtime, setup.state, setup.anatomy.updates, use_xla)
+    else:
+        _evaluate(setup)
+    return None
+
+
+def _pool_size(runtime: Runtime) -> int:
+    if runtime.node.role == "ps":
+        return ps_server.pool_size(runtime)
+    # On one core, a second thread only adds switching.
+    return 1 if runtime.cores == 1 and not tf.config.list_physical_devices("GPU") else 2
 
 
 def _work(setup: Setup, transport: Transport) -> dict[str, Any] | None:
@@ -92,13 +96,15 @@ def _stored_result(setup: Setup, position: Position) -> dict[str, Any] | None:
 def _exchange(setup: Setup, transport: Transport) -> AllReduce:
     if not setup.runtime.cluster.ps:
         return AllReduce(transport)
-    return parameter_servers.ParameterServers(
+    return ps_client.ParameterServers(
         setup.runtime, transport, setup.state, setup.anatomy.updates, setup.recipe.sync
     )
 
 
 def _evaluate(setup: Setup) -> None:
     link = setup.runtime.link
+    if setup.runtime.cluster.ps:
+        link.gather(None, everyone=True)  # the servers' announcement
     checkpoints = Checkpoints(setup.runtime.folder, setup.runtime.scratch)
     finished = False
     while not finished:

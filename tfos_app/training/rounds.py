@@ -7,13 +7,13 @@ from typing import Any
 from tfos_app.feed.columns import Array, Batch, bytes_per_row
 from tfos_app.training.state import ModelState
 
-_ROUND_S = 0.5
-_BLOCK_BYTES = 16 << 20
+_ROUND_S = 1.0
+_BLOCK_BYTES = 30 << 20
 _FASTEST_GROWTH = 16
 
 
 def next_length(current: int, steps_run: int, seconds: float, sample: Batch, rows: int) -> int:
-    """Steps for about half a second, within a memory budget. No result depends on it."""
+    """Steps for about a second, within a memory budget. No result depends on it."""
     by_time = int(_ROUND_S * steps_run / max(seconds, 1e-6))
     by_memory = _BLOCK_BYTES // (bytes_per_row(sample) * max(1, rows))
     return max(1, min(by_time, by_memory, current * _FASTEST_GROWTH))

@@ -1,21 +1,18 @@
 """Sums and gathers between the workers of one host, through a region that they all map."""
 
-import contextlib
-import mmap
 import os
 import platform
-import secrets
 import time
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tfos_app.feed.columns import Array
+from tfos_app.feed.columns import Array, aligned_empty
 from tfos_app.node.link import Link
+from tfos_app.training.regions import Region
 
 _SLOT_BYTES = 4 << 20
-_TOKEN_BYTES = 64
 # A cache line each, so that one worker's writes do not slow another's polling.
 _COUNTER_BYTES = 64
 _SPIN_S = 0.002
@@ -29,11 +26,11 @@ class SharedMemory:
     caught up. No worker gets two rounds ahead, so a slot is never rewritten while it is read.
     """
 
-    def __init__(self, region: mmap.mmap, rank: int, workers: int) -> None:
+    def __init__(self, memory: memoryview, rank: int, workers: int) -> None:
         self._rank, self._round = rank, 0
-        self._counters = memoryview(region)[_TOKEN_BYTES : _header_bytes(workers)].cast("q")
+        self._counters = memory[: workers * _COUNTER_BYTES].cast("q")
         self._places = [n * _COUNTER_BYTES // 8 for n in range(workers)]
-        slots = np.frombuffer(region, np.uint8, offset=_header_bytes(workers))
+        slots = np.frombuffer(memory, np.uint8, offset=workers * _COUNTER_BYTES)
         self._slots = slots.reshape(2, workers, _SLOT_BYTES)
 
     def sum(self, flat: Any) -> Any:
@@ -43,7 +40,7 @@ class SharedMemory:
         return tf.ensure_shape(_in_python(self._gather, rows), [None, *rows.shape[1:]])
 
     def _sum(self, flat: Array) -> Array:
-        total = _aligned_like(flat)
+        total = aligned_empty(flat.shape, flat.dtype)
         stride = _SLOT_BYTES // flat.itemsize
         for start in range(0, len(flat), stride):
             parts, out = self._swap(flat[start : start + stride]), total[start : start + stride]
@@ -88,44 +85,16 @@ class SharedMemory:
 
 def attach(link: Link, rank: int, workers: int) -> SharedMemory | None:
     """None, on every worker alike, unless all of them can map the chief's region."""
-    offer = link.gather(_create(workers) if rank == 0 else None)[0]
-    region = _open(*offer) if offer else None
-    if all(link.gather(region is not None)) and region is not None:
-        return SharedMemory(region, rank, workers)
-    return None
-
-
-def _create(workers: int) -> tuple[str, bytes] | None:
     # The counters rely on x86 keeping stores in order.
-    if platform.machine() != "x86_64" or not hasattr(os, "memfd_create"):
+    if platform.machine() != "x86_64":
         return None
-    # It has no name in any file system, so nothing is left behind after a crash.
-    descriptor, token = os.memfd_create("tfos-gradients"), secrets.token_bytes(_TOKEN_BYTES)
-    os.ftruncate(descriptor, _header_bytes(workers) + 2 * workers * _SLOT_BYTES)
-    os.write(descriptor, token)
-    return f"/proc/{os.getpid()}/fd/{descriptor}", token
-
-
-def _open(path: str, token: bytes) -> mmap.mmap | None:
-    # In another container the same path is another process's file.
-    with contextlib.suppress(OSError):
-        if "tfos-gradients" in os.readlink(path):
-            with open(path, "r+b") as file:
-                if file.read(_TOKEN_BYTES) == token:
-                    return mmap.mmap(file.fileno(), 0)
+    size = workers * (_COUNTER_BYTES + 2 * _SLOT_BYTES)
+    region = link.gather(Region.create(size) if rank == 0 else None)[0]
+    memory = region.attach() if region else None
+    if all(link.gather(memory is not None)) and memory is not None:
+        return SharedMemory(memory, rank, workers)
     return None
-
-
-def _header_bytes(workers: int) -> int:
-    return _TOKEN_BYTES + workers * _COUNTER_BYTES
 
 
 def _in_python(function: Any, tensor: Any) -> Any:
     return tf.numpy_function(function, [tensor], tensor.dtype, stateful=True)
-
-
-def _aligned_like(flat: Array) -> Array:
-    """TensorFlow adopts a 64-byte-aligned array, and copies any other."""
-    raw = np.empty(flat.nbytes + 64, np.uint8)
-    start = -raw.__array_interface__["data"][0] % 64
-    return raw[start : start + flat.nbytes].view(flat.dtype)

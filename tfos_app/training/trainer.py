@@ -87,7 +87,7 @@ class Trainer:
         resumed = self._position.step > 0
         if not resumed:
             self._state.reset_metrics()
-        if self._callbacks.exist:
+        if self._callbacks.watch_epoch_starts:
             kept = self._state.optimizer if resumed else []
             # A scheduler must not lower the rate a second time in the same epoch.
             with self._exchange.paused(changing=True), preserving(kept):

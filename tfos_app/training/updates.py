@@ -109,7 +109,7 @@ def optimizers_of(model: Any) -> list[Any]:
 
 
 @contextlib.contextmanager
-def intercepting(model: Any, handle: Callable[[Update, Packed], None]) -> Iterator[None]:
+def intercepting(model: Any, handle: Callable[[Update, Packed], object]) -> Iterator[None]:
     """While a step is traced, sends gradients to `handle` and not to the optimizers.
 
     This is the outermost call, so clipping, accumulation and loss scaling see the summed gradient.
@@ -124,7 +124,7 @@ def intercepting(model: Any, handle: Callable[[Update, Packed], None]) -> Iterat
             del vars(optimizer)["apply"]
 
 
-def _interceptor(optimizer: Any, handle: Callable[[Update, Packed], None]) -> Any:
+def _interceptor(optimizer: Any, handle: Callable[[Update, Packed], object]) -> Any:
     def apply(grads: Sequence[Any], trainable_variables: Sequence[Any] | None = None) -> None:
         variables = list(trainable_variables or optimizer._trainable_variables)
         if not optimizer.built:
