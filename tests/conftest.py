@@ -1,4 +1,5 @@
 import os
+import subprocess
 import sys
 import uuid
 from pathlib import Path
@@ -9,6 +10,8 @@ from hypothesis import settings
 os.environ["SPARK_LOCAL_IP"] = "127.0.0.1"
 os.environ["PYSPARK_PYTHON"] = sys.executable
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+# Test JVMs do little work, and the optimizing compiler would take one of the two cores.
+os.environ.setdefault("JAVA_TOOL_OPTIONS", "-XX:TieredStopAtLevel=1")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # Only the tests that ask for HDFS may see it, or it would be every session's default.
 HADOOP_CONF_DIR = os.environ.pop("HADOOP_CONF_DIR", None)
@@ -43,3 +46,12 @@ def hdfs(monkeypatch):
     fix = 'run eval "$(./build.sh services start hdfs)"'
     monkeypatch.setenv("HADOOP_CONF_DIR", required("HADOOP_CONF_DIR", HADOOP_CONF_DIR, fix))
     return f"{required('TFOS_HDFS', os.environ.get('TFOS_HDFS'), fix)}/tests/{uuid.uuid4().hex}"
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    """A real file system of 4 MB. Mounting it takes root."""
+    (mount := tmp_path / "small").mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", mount], check=True)
+    yield mount
+    subprocess.run(["umount", "--lazy", mount], check=True)

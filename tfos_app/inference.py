@@ -30,9 +30,14 @@ from tfos_app.training.scoring import PackedModel, Scorer
 _DEFAULT_BATCH_SIZE = 1024
 
 
-def load_model(uri: str | os.PathLike[str], custom_objects: Mapping[str, Any] | None = None) -> Any:
+def load_model(
+    uri: str | os.PathLike[str],
+    custom_objects: Mapping[str, Any] | None = None,
+    *,
+    safe_mode: bool = True,
+) -> Any:
     """The Keras model in a `.keras` file, or in a finished run's folder, on any store."""
-    return PackedModel(read_model_file(_resolve(uri)), custom_objects, trusted=False).load()
+    return PackedModel(read_model_file(_resolve(uri)), custom_objects, trusted=not safe_mode).load()
 
 
 def predict(
@@ -44,6 +49,7 @@ def predict(
     batch_size: int | None = None,
     custom_objects: Mapping[str, Any] | None = None,
     preprocess: BatchFunction | None = None,
+    safe_mode: bool = True,
 ) -> DataFrame:
     """`df` with the model's output as one more column. Lazy.
 
@@ -54,7 +60,9 @@ def predict(
         raise SpecError(f"predict takes a DataFrame; got a {type(df).__name__}")
     if output in df.columns:
         raise SpecError(f"the data already has a column {output!r}. Choose another output=...")
-    scorer, columns = _scorer(model, Roles(x), batch_size, custom_objects, preprocess)
+    scorer, columns = _scorer(model, Roles(x), batch_size, custom_objects, preprocess, safe_mode)
+    if scorer.preprocess:
+        columns = [name for name in columns or () if name in df.columns]
     check_columns(df, columns := columns or df.columns)
     plain = df.toDF(*(f"c{n}" for n in range(len(df.columns))))
     added = StructField("output", from_arrow_type(output_type(scorer.model)))
@@ -73,10 +81,11 @@ def evaluate(
     batch_size: int | None = None,
     custom_objects: Mapping[str, Any] | None = None,
     preprocess: BatchFunction | None = None,
+    safe_mode: bool = True,
 ) -> dict[str, Any]:
     """The model's loss and metrics over all rows. Files are read by this process."""
     roles = Roles(x, y, sample_weight)
-    scorer, columns = _scorer(model, roles, batch_size, custom_objects, preprocess)
+    scorer, columns = _scorer(model, roles, batch_size, custom_objects, preprocess, safe_mode)
     if not scorer.model.compiled:
         raise SpecError("the model was never compiled, so it has no loss or metrics")
     with unmarking_errors():
@@ -92,6 +101,7 @@ def _scorer(
     batch_size: int | None,
     custom_objects: Mapping[str, Any] | None,
     preprocess: BatchFunction | None,
+    safe_mode: bool,
 ) -> tuple[Scorer, Sequence[str] | None]:
     """Also the columns that it needs; None stands for all."""
     batch_size = _DEFAULT_BATCH_SIZE if batch_size is None else batch_size
@@ -99,11 +109,11 @@ def _scorer(
     columns: Sequence[str] | None = None if preprocess else roles.columns
     if isinstance(model, keras.Model):
         return Scorer(PackedModel.of(model), roles, preprocess, batch_size), columns
-    packed = PackedModel(read_model_file(_resolve(model)), custom_objects, trusted=False)
+    packed = PackedModel(read_model_file(_resolve(model)), custom_objects, trusted=not safe_mode)
     if preprocess is None and (stored := read_preprocess(io.BytesIO(packed.file))):
-        preprocess = stored.function
+        preprocess = stored
         # Targets may be made by the function, so it gets whatever the data has.
-        columns = None if roles.targets else stored.columns
+        columns = None if roles.targets else [n for n in stored.columns if n not in stored.targets]
     return Scorer(packed, roles, preprocess, batch_size), columns
 
 

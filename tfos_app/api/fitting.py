@@ -15,7 +15,7 @@ from tfos_app.runs.folder import RunFolder
 from tfos_app.runs.model_file import read_model_file
 from tfos_app.spec import Cluster, check_flag
 from tfos_app.topology import workers_of
-from tfos_app.training.recipe import BatchFunction, Columns, Recipe, Roles
+from tfos_app.training.recipe import BatchFunction, Columns, FitFunction, Recipe, Roles, detached
 
 
 @dataclass(frozen=True)
@@ -87,9 +87,7 @@ def fit(
         shuffle=shuffle,
         max_steps=max_steps,
         class_weight=class_weight,
-        callbacks=callbacks
-        if isinstance(callbacks, list | tuple)
-        else [*filter(None, [callbacks])],
+        callbacks=detached(callbacks),
         initial_weights=arguments.locate_weights(initial_weights, folder),
         preprocess=preprocess,
         augment=augment,
@@ -97,7 +95,7 @@ def fit(
         checkpoint_every_s=checkpoint_every_s,
         keep_checkpoints=keep_checkpoints,
     )
-    function = pickle_for_nodes(recipe, vars(recipe))
+    function = pickle.dumps(FitFunction(pickle_for_nodes(recipe, vars(recipe)), recipe.sync))
     job = Job(function, cluster, folder, max_restarts, is_fit=True, resume=resume, verbose=verbose)
     # What `preprocess` reads is unknown, so it gets every column.
     columns = None if preprocess else recipe.roles.columns

@@ -166,3 +166,11 @@ class Stacks:
 @dataclass(frozen=True)
 class Stop:
     """To an agent: end the node, send its last output and close the channel."""
+
+    wait_s: float = 0
+    """How long the node gets to exit by itself."""
+
+
+@dataclass(frozen=True)
+class Exit:
+    """To a node that has returned, after a success: exit as any Python program does."""

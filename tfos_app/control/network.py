@@ -44,7 +44,8 @@ def bind(address: str, ports: range | None) -> socket.socket:
                 ) from None
     raise LaunchError(
         f"every port in {ports} is taken on {socket.gethostname()}. Widen Cluster(ports=...): "
-        "a host needs two ports for each of its nodes, and the driver needs one."
+        "each attempt needs one port for the driver and two for each node, and the system keeps "
+        "a used port for a minute."
     )
 
 

@@ -1,4 +1,4 @@
-"""Borrowing SIGTERM for the length of a run."""
+"""Borrowing a signal for the length of a run."""
 
 import contextlib
 import signal
@@ -7,17 +7,17 @@ from collections.abc import Callable, Iterator
 
 
 @contextlib.contextmanager
-def on_sigterm(action: Callable[[], None]) -> Iterator[None]:
+def on_signal(number: int, action: Callable[[], None]) -> Iterator[None]:
     """Does nothing off the main thread, or if the signal is ignored or handled outside Python."""
-    previous = signal.getsignal(signal.SIGTERM)
+    previous = signal.getsignal(number)
     if threading.current_thread() is not threading.main_thread() or previous in (
         None,
         signal.SIG_IGN,
     ):
         yield
         return
-    signal.signal(signal.SIGTERM, lambda *_: action())
+    signal.signal(number, lambda *_: action())
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        signal.signal(number, previous)

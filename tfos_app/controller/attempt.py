@@ -1,5 +1,6 @@
 """One attempt, and every deadline in it."""
 
+import contextlib
 import pickle
 import threading
 from collections.abc import Callable
@@ -32,7 +33,9 @@ def run_attempt(
     job, board = coordinator.job, Switchboard()
     bound, advertised = launcher.driver_addresses()
     if job.cluster.network:
-        bound = advertised = network.address_on(job.cluster.network)
+        # A driver on an edge host may not be on the nodes' network.
+        with contextlib.suppress(LaunchError):
+            bound = advertised = network.address_on(job.cluster.network)
     listener = network.bind(bound, job.cluster.ports)
     ticket = messages.Ticket(
         controller=(advertised, listener.getsockname()[1]),
@@ -73,19 +76,34 @@ class _Supervisor:
         self._beat_s = beat_s
         self._sigterm = sigterm
         self._beat_at = 0.0
+        self._prepared: object = None
 
     def run(self) -> None:
+        orderly = False
         try:
             self._pump(lambda: self._has_failed() or self._others_than_ps_are_done())
             self._await_ps()
             if self._has_failed():
                 raise self._diagnose()
+            orderly = not self._coordinator.job.is_fit
         finally:
-            self._coordinator.ending = True
-            for member in self._members:
-                member.tell_agent(messages.Stop())
-            # Their last output arrives before they hang up.
-            self._pump(lambda: not any(member.agent for member in self._members), _WIND_DOWN_S)
+            self._stop_nodes(orderly)
+
+    def _stop_nodes(self, orderly: bool) -> None:
+        """`orderly` lets the user's code flush files, run exit hooks and end its threads."""
+        self._coordinator.ending = True
+        wait_s = self._timeouts.grace_s if orderly else 0
+        for member in self._members:
+            exits = orderly and member.value is not None
+            if exits:
+                member.tell_node(messages.Exit())
+            member.tell_agent(messages.Stop(wait_s if exits else 0))
+        # Their last output arrives before they hang up.
+        self._pump(self._all_hung_up, wait_s + _WIND_DOWN_S)
+
+    def _all_hung_up(self) -> bool:
+        heard = [member.agent_heard_at for member in self._members if member.agent]
+        return all(self._clock.now - at > self._timeouts.heartbeat_s for at in heard)
 
     def _pump(self, until: Callable[[], bool], at_most_s: float = float("inf")) -> None:
         deadline = self._clock.now + at_most_s
@@ -115,7 +133,13 @@ class _Supervisor:
             busy = [max(since, member.busy_at) for member in self._members if not member.is_done]
             return self._has_failed() or all(self._clock.now - at > _IDLE_PS_S for at in busy)
 
-        self._pump(settled, self._timeouts.grace_s)
+        self._pump(settled, self._timeouts.progress_s)
+        for member in self._members:
+            if not (member.is_done or self._has_failed()):
+                self._coordinator.console.warn(
+                    f"{member.node.name} had not returned when the workers were done, and was "
+                    "stopped. If that is meant, have it call ctx.serve()."
+                )
 
     def _check_deadlines(self) -> None:
         coordinator, now = self._coordinator, self._clock.now
@@ -142,8 +166,17 @@ class _Supervisor:
     def _stall(self) -> Incident | None:
         coordinator, now = self._coordinator, self._clock.now
         absent = [member.node.name for member in self._members if member.hello is None]
-        if absent and self._launch.is_preparing():
-            coordinator.moved_at = now
+        if absent and (prepared := self._launch.preparation()) is not None:
+            if prepared != self._prepared:
+                self._prepared, coordinator.moved_at = prepared, now
+            if now - coordinator.moved_at > self._timeouts.progress_s:
+                raise LaunchError(
+                    f"computing the data made no progress for {self._timeouts.progress_s:g} s. "
+                    "Look for a stuck task in Spark's UI, or raise Timeouts(progress_s=...)."
+                )
+            return None
+        if self._prepared is not None:
+            self._prepared, coordinator.moved_at = None, now
         limit_s = self._timeouts.progress_s if coordinator.started else self._timeouts.startup_s
         if now - coordinator.moved_at <= limit_s:
             return None
@@ -161,13 +194,15 @@ class _Supervisor:
         failure = self._launch.failure()
         if isinstance(failure, TfosError) and not self._coordinator.started:
             return failure
+        incident = min(
+            incidents or [causes.lost(str(failure))], key=lambda incident: incident.is_symptom
+        )
         if isinstance(failure, Cancelled):
             incident = causes.cancelled(str(failure))
-        elif self._clock.longest_pause_s > self._timeouts.heartbeat_s:
-            incident = causes.driver_paused(self._clock.longest_pause_s)
-        else:
-            ranked = sorted(incidents, key=lambda incident: incident.is_symptom)
-            incident = ranked[0] if ranked else causes.lost(str(failure))
+        elif incident.cause.kind != "raised" and self._was_paused():
+            incident = causes.driver_paused(self._clock.last_pause_s)
+        elif failure and incident.cause.kind == "vanished" and incidents:
+            incident = causes.with_detail(incident, f"Spark said: {failure}")
         if incident.cause.kind == "terminated" and self._coordinator.sigterm:
             who, host, _ = self._coordinator.sigterm
             incident = replace(incident, cause=replace(incident.cause, node=who, host=host))
@@ -177,9 +212,14 @@ class _Supervisor:
         return AttemptFailed(incident, running)
 
     def _cause_is_clear(self) -> bool:
-        if isinstance(self._launch.failure(), TfosError | Cancelled):
-            return True
-        return any(not incident.is_symptom for incident in self._coordinator.incidents)
+        incidents = self._coordinator.incidents
+        if self._launch.failure():
+            return bool(incidents) or isinstance(self._launch.failure(), TfosError | Cancelled)
+        return any(not (each.is_symptom or each.awaits_scheduler) for each in incidents)
+
+    def _was_paused(self) -> bool:
+        recent = self._clock.now - self._clock.last_pause_at < 2 * _SETTLE_S
+        return recent and self._clock.last_pause_s > self._timeouts.heartbeat_s
 
     def _with_stacks(self, incident: Incident) -> Incident:
         """Every node's stacks go to the log, and the blamed node's into the error."""
@@ -188,9 +228,8 @@ class _Supervisor:
         for member in asked:
             member.tell_agent(messages.DumpStacks())
         self._pump(lambda: all(member.stacks is not None for member in asked), _STACKS_S)
-        detail = incident.cause.detail
         for member in (member for member in asked if member.stacks):
             self._coordinator.console.record(f"Stacks of {member.node.name}:\n{member.stacks}")
             if member.node.name == incident.cause.node:
-                detail = f"{causes.main_thread(member.stacks or '')}\n{detail}".strip()
-        return replace(incident, cause=replace(incident.cause, detail=detail))
+                incident = causes.with_detail(incident, causes.main_thread(member.stacks or ""))
+        return incident

@@ -2,7 +2,7 @@
 
 import signal
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tfos_app.control.messages import Raised
 from tfos_app.errors import RootCause
@@ -26,6 +26,8 @@ class Incident:
     may_pass: bool = True
     is_symptom: bool = False
     """Whether another node's failure would explain this one."""
+    awaits_scheduler: bool = False
+    """Whether the scheduler is likely to know more."""
 
 
 class AttemptFailed(Exception):
@@ -65,7 +67,8 @@ def disconnected(node: str, host: str) -> Incident:
         "Its executor or Python worker was killed, or the network failed. If a memory limit did "
         "it, raise spark.executor.memoryOverhead."
     )
-    return Incident(RootCause("vanished", node, host, "vanished with its executor", advice))
+    cause = RootCause("vanished", node, host, "vanished with its executor", advice)
+    return Incident(cause, awaits_scheduler=True)
 
 
 def silent(node: str, host: str, seconds: float, whole_host: bool) -> Incident:
@@ -98,6 +101,11 @@ def cancelled(detail: str) -> Incident:
 
 def lost(detail: str) -> Incident:
     return Incident(RootCause("vanished", "a task", "", "lost by the scheduler", detail))
+
+
+def with_detail(incident: Incident, text: str) -> Incident:
+    detail = f"{text}\n{incident.cause.detail}".strip()
+    return replace(incident, cause=replace(incident.cause, detail=detail))
 
 
 def main_thread(stacks: str) -> str:

@@ -65,6 +65,7 @@ class Coordinator:
                 if self.started and not self.job.is_fit:
                     self.moved_at = self.clock.now
             case messages.Output(lines):
+                member.busy_at = self.clock.now
                 member.last_output.extend(lines)
                 self.console.output(member.node.name, lines)
             case messages.Spooled(summaries):

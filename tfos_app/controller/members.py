@@ -21,12 +21,13 @@ class Clock:
 
     def __init__(self) -> None:
         self.now = 0.0
-        self.longest_pause_s = 0.0
+        self.last_pause_s = self.last_pause_at = 0.0
         self._read_at = time.monotonic()
 
     def tick(self) -> None:
         before, self._read_at = self._read_at, time.monotonic()
-        self.longest_pause_s = max(self.longest_pause_s, self._read_at - before)
+        if self._read_at - before > self._LONGEST_TICK_S:
+            self.last_pause_s, self.last_pause_at = self._read_at - before, self.now
         self.now += min(self._read_at - before, self._LONGEST_TICK_S)
 
 

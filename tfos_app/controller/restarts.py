@@ -6,13 +6,13 @@ import threading
 from dataclasses import dataclass
 from typing import Any
 
-from tfos_app.control.signals import on_sigterm
+from tfos_app.control.signals import on_signal
 from tfos_app.controller.attempt import run_attempt
 from tfos_app.controller.causes import AttemptFailed
 from tfos_app.controller.console import Console
 from tfos_app.controller.coordinator import Coordinator
 from tfos_app.controller.job import Job
-from tfos_app.errors import JobFailed, SpecError
+from tfos_app.errors import JobFailed, LaunchError, SpecError
 from tfos_app.launch import Launcher, launcher_for
 from tfos_app.runs.folder import fresh_name
 from tfos_app.runs.lease import Lease, check_held
@@ -33,7 +33,10 @@ def run_job(job: Job) -> Outcome:
     job.folder.open()
     sigterm = threading.Event()
     try:
-        with Lease(job.folder, job.cluster.timeouts.lease_s) as lease, on_sigterm(sigterm.set):
+        with (
+            Lease(job.folder, job.cluster.timeouts.lease_s) as lease,
+            on_signal(signal.SIGTERM, sigterm.set),
+        ):
             if not job.resume and job.folder.is_used():
                 raise SpecError(
                     f"{job.folder.uri} has been used, and resume=False. Choose another run_dir, "
@@ -62,7 +65,14 @@ def _run_attempts(
                     raise error from None
                 console.warn(f"Restarting after {error}")
         check_held(job.folder, lease_uri)
-        launcher.check()
+        try:
+            launcher.await_replacements(sigterm)
+        except LaunchError as shortage:
+            raise JobFailed(
+                f"{error.args[0]}\nCannot restart: {shortage}", error.root_cause
+            ) from None
+        if sigterm.is_set():
+            raise error
         number += 1
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from tfos_app.feed.columns import Array, Batch
 
 _CACHE_SIZED_VALUES = 1 << 15
+_EXACT = 1 << 53
 
 
 def row_keys(batch: Batch) -> Array:
@@ -32,7 +33,14 @@ def _words(values: Array) -> Array:
     # As doubles, 3 and 3.0 agree; an RDD may hold both in one column.
     words = values.astype(np.float64).view(np.uint64)
     words ^= words >> np.uint64(32)
+    if values.dtype.kind in "iu" and values.itemsize == 8 and values.size and _is_huge(values):
+        # A double drops the low bits of a large id. For any other integer this adds zero.
+        words += _scramble(values.astype(np.uint64)) * (np.abs(values) >= _EXACT)
     return words
+
+
+def _is_huge(values: Array) -> bool:
+    return bool(values.max() >= _EXACT or values.min() <= -_EXACT)
 
 
 def _digest(value: str | bytes) -> int:

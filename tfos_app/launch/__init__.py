@@ -1,5 +1,6 @@
 """Launchers start an agent for each node, and know nothing of what the nodes do."""
 
+import threading
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -11,8 +12,8 @@ from tfos_app.spec import Cluster
 class Launch(Protocol):
     """The agents of one attempt."""
 
-    def is_preparing(self) -> bool:
-        """Whether work that must come before the agents is under way."""
+    def preparation(self) -> object:
+        """While the data is being computed, a value that changes with its progress; else None."""
 
     def failure(self) -> Exception | None:
         """Why the launch ended early: a TfosError, `Cancelled`, or `Lost`."""
@@ -27,6 +28,9 @@ class Launcher(Protocol):
 
     def check(self) -> None:
         """Refuses at once a cluster that cannot form."""
+
+    def await_replacements(self, giving_up: threading.Event) -> None:
+        """Before a restart, waits for what the failure took away."""
 
     def start(self, ticket: Ticket) -> Launch: ...
 

@@ -11,8 +11,9 @@ from typing import Any
 
 from pyspark import RDD, InheritableThread, SparkContext
 
+from tfos_app.control import network
 from tfos_app.control.messages import Ticket
-from tfos_app.errors import SpecError
+from tfos_app.errors import LaunchError, SpecError
 from tfos_app.feed.sources import SparkSource
 from tfos_app.frames import select_plain
 from tfos_app.launch import spark_slots, spark_tasks
@@ -36,11 +37,20 @@ class SparkLauncher:
         conf = self._context.getConf()
         advertised = conf.get("spark.driver.host", "localhost")
         bound = spark_tasks.resolve_host(conf.get("spark.driver.bindAddress", advertised))
+        if bound in ("0.0.0.0", "::"):
+            # Behind NAT, the advertised address is not ours to bind.
+            with contextlib.suppress(LaunchError, OSError):
+                bound = network.address_on(spark_tasks.resolve_host(advertised))
         return bound, advertised.strip("[]")
 
     def check(self) -> None:
         spark_slots.check_gpus(self._context, self._cluster, self._is_fit)
         spark_slots.check_slots(self._context, self._cluster, self._layout)
+
+    def await_replacements(self, giving_up: threading.Event) -> None:
+        if self._layout.barrier:
+            patience_s = self._cluster.timeouts.startup_s
+            spark_slots.await_slots(self._context, self._layout, patience_s, giving_up)
 
     def start(self, ticket: Ticket) -> "SparkLaunch":
         return SparkLaunch(self._context, partial(self._agents, ticket))
@@ -77,41 +87,57 @@ class SparkLaunch:
     def __init__(self, context: SparkContext, agents: Callable[[], RDD[None]]) -> None:
         self._context = context
         self._tag = f"tfos-{uuid.uuid4().hex}"
-        self._planned = threading.Event()
+        self._agents_began = False
         self._failure: Exception | None = None
+        self._closed = threading.Event()
+        self._preparation: object = None
         self._thread = InheritableThread(self._run, args=(agents,), daemon=True)
         self._thread.start()
+        # Calls into the JVM can block, so the controller never makes them itself.
+        self._watcher = threading.Thread(target=self._watch, daemon=True, name="tfos-spark")
+        self._watcher.start()
 
-    def is_preparing(self) -> bool:
-        with contextlib.suppress(Exception):
-            tracker = self._context._jsc.sc().statusTracker()
-            jobs = [tracker.getJobInfo(job).get() for job in tracker.getJobIdsForTag(self._tag)]
-            stages = sorted(stage for job in jobs for stage in job.stageIds())
-            before_agents = stages[:-1] if self._planned.is_set() else stages
-            found = map(self._context.statusTracker().getStageInfo, before_agents)
-            return any(stage and stage.numActiveTasks for stage in found)
-        return False
+    def preparation(self) -> object:
+        return self._preparation
 
     def failure(self) -> Exception | None:
         return self._failure
 
     def close(self, wait_s: float) -> None:
         self._thread.join(wait_s)
-        # Again and again, because the thread may not have submitted its job yet.
-        for _ in range(_CANCEL_WAIT_S * 4):
-            if not self._thread.is_alive():
-                return
+        self._closed.set()
+        self._thread.join(_CANCEL_WAIT_S)
+
+    def _watch(self) -> None:
+        while self._thread.is_alive():
             with contextlib.suppress(Exception):
-                self._context.cancelJobsWithTag(self._tag)
-            self._thread.join(0.25)
+                if self._closed.is_set():
+                    # Again and again, because the thread may not have submitted its job yet.
+                    self._context.cancelJobsWithTag(self._tag)
+                elif not self._agents_began:
+                    self._preparation = self._data_progress()
+            self._thread.join(0.3)
+
+    def _data_progress(self) -> object:
+        jvm_context = self._context._jsc.sc()
+        tracker, store = jvm_context.statusTracker(), jvm_context.statusStore()
+        jobs = [tracker.getJobInfo(job).get() for job in tracker.getJobIdsForTag(self._tag)]
+        stages = [store.lastStageAttempt(n) for n in sorted(n for j in jobs for n in j.stageIds())]
+        # The agents' stage is the one that was made last, and is named after our `collect`.
+        if stages and stages[-1].name().startswith("collect at " + __file__):
+            self._agents_began = bool(stages.pop().numActiveTasks())
+        counts = [
+            (each.numCompleteTasks(), each.inputRecords(), each.shuffleWriteRecords())
+            for each in stages
+            if each.numActiveTasks()
+        ]
+        return counts or None
 
     def _run(self, agents: Callable[[], RDD[None]]) -> None:
         try:
             self._context.addJobTag(self._tag)
             self._context.setJobDescription("tfos-app: TensorFlow nodes")
-            stage = agents()
-            self._planned.set()
-            stage.collect()
+            agents().collect()
         except Exception as error:
             self._failure = explain(error)
 

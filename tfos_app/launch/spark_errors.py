@@ -11,6 +11,10 @@ _HOST = re.compile(r"\(TID \d+\) \((\S+) executor")
 _MODULE = re.compile(r"ModuleNotFoundError: No module named '([^']+)'")
 _VERSIONS = re.compile(r"Python in worker has different version:? (.*?), PySpark", re.DOTALL)
 _CANCELLED = re.compile(r"Job \d+ cancelled|SPARK_JOB_CANCELLED|SparkContext (was|has been) shut")
+_LOSS = re.compile(
+    "ExecutorLostFailure|FetchFailed|exited unexpectedly|EOFException|SocketException|"
+    "Broken pipe|heartbeat timed out|decommission|[Pp]reempt"
+)
 _JAVA_FRAME = re.compile(r"^\s+(at \S+\(.*|\.\.\. \d+ more)\n", re.MULTILINE)
 
 
@@ -29,6 +33,6 @@ def explain(error: Exception) -> Exception:
     summary = _JAVA_FRAME.sub("", text).partition("Driver stacktrace:")[0].strip()
     if _CANCELLED.search(text):
         return Cancelled(summary)
-    if "Traceback (most recent call last)" in text and "crashed" not in text:
-        return LaunchError(f"Spark failed before the cluster formed: {summary}")
-    return Lost(summary)
+    if _LOSS.search(text):
+        return Lost(summary)
+    return LaunchError(f"Spark failed before the cluster formed: {summary}")

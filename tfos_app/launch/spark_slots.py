@@ -2,16 +2,17 @@
 
 import os
 import re
+import threading
 import time
 from dataclasses import dataclass
 
 from pyspark import SparkContext
 
 from tfos_app.errors import LaunchError, SpecError
-from tfos_app.spec import Cluster
+from tfos_app.spec import Cluster, Timeouts
 from tfos_app.topology import Node, nodes_of, workers_of
 
-# How long a standalone cluster, which does not say what it will grant, gets to add an executor.
+# The default wait for another executor, where the settings do not say that one is coming.
 _SETTLE_S = 15
 
 
@@ -48,7 +49,9 @@ def check_slots(context: SparkContext, cluster: Cluster, layout: Plan) -> None:
         raise _too_few(needed, max(promised, _slots(context)), layout)
     if layout.barrier:
         patience_s = cluster.timeouts.startup_s
-        _await_slots(context, layout, patience_s if promised else min(patience_s, _SETTLE_S))
+        if promised is None and patience_s == Timeouts.startup_s:
+            patience_s = _SETTLE_S
+        await_slots(context, layout, patience_s, threading.Event())
 
 
 def check_gpus(context: SparkContext, cluster: Cluster, is_fit: bool) -> None:
@@ -66,15 +69,16 @@ def check_gpus(context: SparkContext, cluster: Cluster, is_fit: bool) -> None:
         )
 
 
-def _await_slots(context: SparkContext, layout: Plan, patience_s: float) -> None:
+def await_slots(
+    context: SparkContext, layout: Plan, patience_s: float, giving_up: threading.Event
+) -> None:
     needed, most, deadline = len(layout.nodes_by_task), 0, time.monotonic() + patience_s
-    while (available := _slots(context)) < needed:
+    while (available := _slots(context)) < needed and not giving_up.wait(0.1):
         if available > most:
             most, deadline = available, time.monotonic() + patience_s
         if time.monotonic() > deadline:
             waited = f" No executor has joined for {patience_s:g} s (Timeouts(startup_s=...))."
             raise _too_few(needed, available, layout, waited)
-        time.sleep(0.1)
 
 
 def _too_few(needed: int, available: int, layout: Plan, note: str = "") -> LaunchError:

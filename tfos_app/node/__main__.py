@@ -6,7 +6,6 @@ import os
 import pickle
 import signal
 import sys
-import threading
 
 import cloudpickle
 
@@ -36,9 +35,8 @@ def main() -> None:
     except BaseException as error:
         outcome = describe(error)
     link.send(outcome)
-    # Peers may still be using this node's servers, so the agent decides when it ends.
-    with link.awaiting_peers():
-        threading.Event().wait()
+    # Peers may still be using this node's servers, so the controller decides when it ends.
+    link.receive()
 
 
 def _allow_stack_dumps(briefing: Briefing) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import signal
 import socket
 import threading
 import time
@@ -12,7 +13,7 @@ from tfos_app.control import messages, network
 from tfos_app.control.channel import Channel, connect, serve
 from tfos_app.control.hosts import this_host
 from tfos_app.control.messages import Ticket
-from tfos_app.control.signals import on_sigterm
+from tfos_app.control.signals import on_signal
 from tfos_app.errors import LaunchError
 from tfos_app.feed.deal import Parcel
 from tfos_app.node.intake import Intake, deal_files
@@ -33,7 +34,9 @@ def host_nodes(
     """Runs an agent for each seat until the attempt ends. A node's failure does not raise."""
     with contextlib.ExitStack() as stack:
         agents = {seat.node: Agent(ticket, seat, stack) for seat in seats}
-        stack.enter_context(on_sigterm(agents[seats[0].node].ask_to_terminate))
+        # Spark's daemon passes a shutdown on to its workers as SIGHUP.
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            stack.enter_context(on_signal(number, agents[seats[0].node].ask_to_terminate))
         for node, parcel in parcels:
             if agents[node].ended.is_set():
                 break
@@ -52,6 +55,7 @@ class Agent:
         self._heard_at = time.monotonic()
         self._moved = False
         self._terminating = False
+        self._stopping = False
         self.ended = threading.Event()
         self._channel = resources.enter_context(contextlib.closing(_reach_controller(ticket)))
         hello = self._reserve_ports(seat, resources)
@@ -101,12 +105,20 @@ class Agent:
                         self.guarded(self._start_reading, message)
                     case messages.DumpStacks():
                         self._channel.try_send(messages.Stacks(self._process.stacks()))
-                    case messages.Stop():
+                    case messages.Stop(wait_s):
+                        self._await_exit(wait_s)
                         break
         finally:
             self._process.kill()
             self._relay.join(5)
             self.ended.set()
+
+    def _await_exit(self, wait_s: float) -> None:
+        self._stopping = True
+        self._relay.join(wait_s)
+        if wait_s and self._relay.is_alive():
+            text = f"Ended, as it had not exited {wait_s:g} s after its run (Timeouts(grace_s=...))"
+            self._channel.try_send(messages.Output([text]))
 
     def _start_reading(self, roster: messages.Roster) -> None:
         readers = self._ticket.cluster.workers if self._node in roster.feed_addresses else 0
@@ -137,7 +149,7 @@ class Agent:
         """Ends the node if the driver has gone silent. Apart from `_beat`, which can block."""
         timeout_s = self._ticket.cluster.timeouts.heartbeat_s
         while not self.ended.wait(self._ticket.beat_s):
-            if time.monotonic() - self._heard_at > timeout_s:
+            if time.monotonic() - self._heard_at > timeout_s and not self._stopping:
                 self._channel.close()
 
 

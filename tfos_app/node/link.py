@@ -1,8 +1,10 @@
 """The node process's line to the controller."""
 
 import contextlib
+import os
 import pickle
 import queue
+import signal
 import threading
 import time
 from collections.abc import Iterator
@@ -84,8 +86,12 @@ class Link:
                     self.workers_done.set()
                 case messages.Terminate():
                     self.terminating = True
+                case messages.Exit():
+                    return self._inbox.put(message)
                 case _:
                     self._inbox.put(message)
+        # The attempt is over. If the agent is frozen, nothing else will end this node.
+        return os.killpg(0, signal.SIGKILL)
 
     def _beat(self, every_s: float) -> None:
         while True:

@@ -5,12 +5,13 @@ import json
 import pickle
 import sys
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
 import cloudpickle
+import numpy as np
 
 from tfos_app import storage
 from tfos_app.errors import SpecError
@@ -26,7 +27,20 @@ _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 class Preprocess:
     function: Callable[[dict[str, Any]], Any]
     columns: Sequence[str]
-    """The columns that it was given in training, apart from the targets."""
+    """The columns that it was given in training."""
+    targets: Mapping[str, Mapping[str, Any]]
+    """The dtype and shape of those among them that the model is to predict."""
+
+    def __call__(self, batch: dict[str, Any]) -> Any:
+        """Blanks stand in for the targets, since the function may well pass them on."""
+        rows = len(next(iter(batch.values())))
+        blanks = {name: _blank(rows, **kind) for name, kind in self.targets.items()}
+        return self.function(blanks | batch)
+
+
+def _blank(rows: int, dtype: str, shape: Sequence[int]) -> Any:
+    text = {"string": "", "bytes": b""}
+    return np.full((rows, *shape), text.get(dtype, 0), object if dtype in text else dtype)
 
 
 def read_model_file(uri: str) -> bytes:
@@ -42,7 +56,12 @@ def read_model_file(uri: str) -> bytes:
 
 
 def attach_preprocess(model_file: Path, preprocess: Preprocess) -> None:
-    manifest = {"format": FORMAT, "python": _PYTHON, "columns": list(preprocess.columns)}
+    manifest = {
+        "format": FORMAT,
+        "python": _PYTHON,
+        "columns": preprocess.columns,
+        "targets": preprocess.targets,
+    }
     with zipfile.ZipFile(model_file, "a") as archive:
         archive.writestr(_MANIFEST, json.dumps(manifest))
         archive.writestr(_FUNCTION, cloudpickle.dumps(preprocess.function))
@@ -60,4 +79,6 @@ def read_preprocess(model_file: IO[bytes]) -> Preprocess | None:
                 f"this model's preprocess function was saved by Python {manifest['python']}, and "
                 f"this is {_PYTHON}. Pass the function again as preprocess=..."
             )
-        return Preprocess(pickle.loads(archive.read(_FUNCTION)), manifest["columns"])
+        return Preprocess(
+            pickle.loads(archive.read(_FUNCTION)), manifest["columns"], manifest["targets"]
+        )

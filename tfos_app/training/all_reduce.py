@@ -54,7 +54,7 @@ class AllReduce:
         flat, *sparse = packed
         # Rows of an embedding are joined, not summed: Adam treats a dense gradient differently.
         joined = [self.transport.gather(part) for part in sparse]
-        return [self.transport.sum(flat) if flat.shape[0] else flat, *joined]
+        return [flat if flat.shape[0] == 0 else self.transport.sum(flat), *joined]
 
     def publish(self) -> None:
         """Makes the chief's weights and optimizer state the current ones."""

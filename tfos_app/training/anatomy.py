@@ -41,6 +41,10 @@ def requested_xla(model: Any) -> bool | None:
     return None if vars(model).get(_AUTO_JIT) else bool(model.jit_compile)
 
 
+def is_keras_own(step: Any) -> bool:
+    return getattr(step, "__func__", None) in (keras.Model.train_step, keras.Model.test_step)
+
+
 def with_autograph(step: Callable[[Any], Any]) -> Any:
     """Python control flow on tensors works in a user's step, as it does under Keras."""
     autograph = tf.__internal__.autograph
@@ -55,12 +59,14 @@ class Anatomy:
     is_stock_step: bool
     needs_totals: bool
     """Whether a loss needs a sum over the workers in the middle of a step."""
+    assigned: list[str]
+    """The trainable weights that the step changes without an optimizer."""
 
 
 def examine(model: Any, inputs: Inputs, sample: Batch) -> Anatomy:
     """Also builds whatever Keras builds at the first step: layers, metrics and optimizers."""
     step = with_autograph(model.train_step)
-    is_stock = getattr(model.train_step, "__func__", None) is keras.Model.train_step
+    is_stock = is_keras_own(model.train_step)
     found: list[Anatomy] = []
 
     def trace(columns: dict[str, Any]) -> None:
@@ -76,7 +82,8 @@ def examine(model: Any, inputs: Inputs, sample: Batch) -> Anatomy:
             losses.corrected(tf.constant(1.0), total, is_stock),
         ):
             logs = step(inputs(columns))
-        found.append(Anatomy(updates, list(logs or ()), is_stock, bool(totals)))
+        assigned = _assigned(tf.compat.v1.get_default_graph(), model.trainable_weights)
+        found.append(Anatomy(updates, list(logs or ()), is_stock, bool(totals), assigned))
 
     tf.function(trace, autograph=False).get_concrete_function(signature(sample))
     if not found[-1].updates:
@@ -87,6 +94,12 @@ def examine(model: Any, inputs: Inputs, sample: Batch) -> Anatomy:
     return found[-1]
 
 
+def _assigned(graph: Any, weights: list[Any]) -> list[str]:
+    written = {id(op.inputs[0]) for op in graph.get_operations() if op.type.startswith("Assign")}
+    handles = {id(outer) for outer, inner in graph.captures if id(inner) in written}
+    return [weight.path for weight in weights if id(weight.value.handle) in handles]
+
+
 def _check(model: Any) -> None:
     if not isinstance(model, keras.Model):
         kind = f"{type(model).__module__}.{type(model).__name__}"
@@ -95,5 +108,11 @@ def _check(model: Any) -> None:
         raise SpecError("build_model must call model.compile(...) before it returns the model")
     if model.run_eagerly:
         raise SpecError("run_eagerly=True cannot work here, since steps run in a graph. Remove it.")
+    for layer in model._flatten_layers():
+        if getattr(layer, "stateful", False):
+            raise SpecError(
+                f"the layer {layer.name!r} is stateful, and rows do not keep their place from one "
+                "batch to the next. Set stateful=False."
+            )
     if model.distribute_strategy is not tf.distribute.get_strategy():
         raise SpecError("build the model outside any tf.distribute strategy; fit distributes it")

@@ -13,6 +13,7 @@ _KEPT_STATE = {
     _builtin.EarlyStopping: ("wait", "stopped_epoch", "best", "best_weights", "best_epoch"),
     _builtin.ReduceLROnPlateau: ("wait", "best", "cooldown_counter"),
     _builtin.ModelCheckpoint: ("best", "_batches_seen_since_last_saving", "_last_batch_seen"),
+    _builtin.SwapEMAWeights: ("_ema_weights_in_model",),
 }
 _TRAIN_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
 _TEST_HOOKS = ("on_test_batch_begin", "on_test_batch_end")
@@ -59,7 +60,10 @@ class Callbacks:
         found = {}
         for kind, names in _KEPT_STATE.items():
             for number, callback in enumerate(c for c in self._given if isinstance(c, kind)):
-                found[f"{kind.__name__} {number} {callback.monitor}"] = (callback, names)
+                found[f"{kind.__name__} {number} {getattr(callback, 'monitor', '')}"] = (
+                    callback,
+                    names,
+                )
         return found
 
 

@@ -3,6 +3,7 @@
 import inspect
 import json
 import warnings
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -48,23 +49,21 @@ def export(model: Any, recipe: Recipe, runtime: Runtime) -> None:
     model.save(model_file)
     if recipe.preprocess:
         given = runtime.shares[TRAINING_DATA].dataset.schema
-        columns = [name for name in given if name not in recipe.roles.targets]
-        attach_preprocess(model_file, Preprocess(recipe.preprocess, columns))
-    saved_model = _saved_model(model, runtime)
+        targets = {name: asdict(given[name]) for name in recipe.roles.targets if name in given}
+        attach_preprocess(model_file, Preprocess(recipe.preprocess, list(given), targets))
     with runtime.link.under_storage_deadline():
         folder.patiently("writing the model", lambda: storage.upload(model_file, folder.model))
         folder.remove(folder.saved_model)
-        if saved_model:
-            folder.patiently(
-                "writing the SavedModel", lambda: _upload(saved_model, folder.saved_model)
-            )
+    if saved := _saved_model(model, runtime):
+        with runtime.link.under_storage_deadline():
+            folder.patiently("writing the SavedModel", lambda: _upload(saved, folder.saved_model))
 
 
 def _saved_model(model: Any, runtime: Runtime) -> Path | None:
     path = runtime.scratch / "saved_model"
     try:
         model.export(str(path), verbose=False)
-    except (ValueError, TypeError, NotImplementedError, AssertionError) as error:
+    except Exception as error:
         runtime.link.warn(f"The run has {MODEL_FILE} but no SavedModel; Keras said: {error}")
         return None
     return path

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
+import keras
 import numpy as np
 
 from tfos_app.errors import SpecError
@@ -27,10 +28,18 @@ def fingerprint(recipe: Recipe, model: Any, data: Dataset) -> dict[str, Any]:
     """Plain values and not a hash, so that a newer Keras may add settings and still resume."""
     roles = recipe.roles
     compiled = model._compile_config.config if model._compile_config else {}
+    lambdas = [each for each in model._flatten_layers() if isinstance(each, keras.layers.Lambda)]
     parts = {
-        "data": {"rows": data.rows, "content": data.key_sum, "x": roles.x, "y": roles.y},
+        "data": {
+            "rows": data.rows,
+            "content": data.key_sum,
+            "x": roles.x,
+            "y": roles.y,
+            "preprocess": _constants(recipe.preprocess),
+        },
         "model": {
             "weight_shapes": [tuple(variable.shape) for variable in model.weights],
+            "lambdas": [_constants(each._function) for each in lambdas],
             "trainable": [variable.trainable for variable in model.weights],
             "layer": list(model._flatten_layers(include_self=False)),
         },
@@ -70,6 +79,14 @@ def _plain(value: Any, is_config: bool = False) -> Any:
     if inspect.isfunction(value):
         return value.__name__
     return {"class": type(value).__name__, **_plain(_config(value), is_config=True)}
+
+
+def _constants(function: Any) -> list[float] | None:
+    """The numbers written in a function: a sign of an edit that holds across Python releases."""
+    if function is None:
+        return None
+    written = function.__code__.co_consts if inspect.isfunction(function) else ()
+    return sorted(value for value in written if type(value) in (int, float))
 
 
 def _config(value: Any) -> Any:

@@ -43,6 +43,7 @@ class Inputs:
     ) -> None:
         self._roles = roles
         self._class_weight = class_weight
+        self._is_sequential = isinstance(model, keras.Sequential)
         self._declared = list(getattr(model, "inputs", None) or ())
         self._takes_dict = isinstance(_input_structure(model), Mapping)
         self._structure = _input_structure(model)
@@ -60,6 +61,8 @@ class Inputs:
 
     def features(self, columns: Mapping[str, Any]) -> Any:
         x, declared = self._roles.x, self._declared
+        if not declared and self._is_sequential and isinstance(x, list | tuple) and x[1:]:
+            return tf.concat([_flat(_cast(n, columns[n], keras.config.floatx())) for n in x], 1)
         if not declared:
             return _select(x, columns)
         if isinstance(x, Mapping):

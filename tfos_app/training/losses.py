@@ -55,3 +55,21 @@ def _divisor(sample_weight: Any, mask: Any, reduction: str) -> Any:
     else:
         counted = mask
     return None if counted is None else tf.reduce_sum(tf.cast(counted, tf.float32))
+
+
+@contextlib.contextmanager
+def outputs_weighted_by_rows(model: Any, columns: dict[str, Any]) -> Iterator[None]:
+    """Keras weights each output's logged loss by a static batch size, which our steps lack."""
+    rows = tf.shape(next(iter(columns.values())))[0]
+    trackers = model._compile_loss.metrics if model._compile_loss else []
+
+    def by_rows(update: Callable[..., Any]) -> Any:
+        return tf.autograph.experimental.do_not_convert(lambda value, **_: update(value, rows))
+
+    for tracker in trackers:
+        vars(tracker)["update_state"] = by_rows(tracker.update_state)
+    try:
+        yield
+    finally:
+        for tracker in trackers:
+            vars(tracker).pop("update_state", None)

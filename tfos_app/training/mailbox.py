@@ -17,6 +17,8 @@ from tfos_app.node.intake import PeerLost
 from tfos_app.training.regions import Region
 
 _THREAD_ID = tf.TensorSpec([], tf.int64)
+# The usual executor would wake other threads of the pool for each update.
+_ONE_THREAD = "SINGLE_THREADED_EXECUTOR"
 _libc = ctypes.CDLL(None)
 
 
@@ -54,22 +56,23 @@ class Mailbox:
         listen = os.open(address.region.path_of(address.reply_bell), os.O_RDONLY)
         return cls(memory, specs, ring, listen)
 
-    def answer_for_ever(self, function: Callable[[Any], Sequence[Any]]) -> None:
-        """The loop is in a graph, since a call from Python costs as much as a small update."""
+    def answering(self, function: Callable[[Any], Sequence[Any]]) -> Callable[[], None]:
+        """An endless loop, in a graph because a call from Python costs as much as an update."""
 
-        def next_request(*reply: Any) -> Any:
+        def next_request(*reply: Any) -> tuple[Any]:
             request = tf.numpy_function(self._reply_and_wait, reply, self._request.dtype)
-            return tf.ensure_shape(request, self._request.shape)
+            return (tf.ensure_shape(request, self._request.shape),)
 
         def loop() -> None:
-            first = (next_request(),)
-            tf.while_loop(
-                lambda _: True, lambda request: (next_request(*function(request)),), first
-            )
+            tf.while_loop(lambda _: True, lambda one: next_request(*function(one)), next_request())
 
-        # The usual executor would wake other threads of the pool for each update.
-        with tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR"):
-            tf.function(loop, autograph=False)()
+        def run() -> None:
+            with tf.experimental.function_executor_type(_ONE_THREAD):
+                traced()
+
+        with tf.experimental.function_executor_type(_ONE_THREAD):
+            traced = tf.function(loop, autograph=False).get_concrete_function()
+        return run
 
     def _reply_and_wait(self, *reply: Array) -> Array:
         if reply:

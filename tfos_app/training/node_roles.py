@@ -5,6 +5,8 @@ from typing import Any
 import cloudpickle
 import tensorflow as tf
 
+from tfos_app.errors import SpecError
+from tfos_app.node.checks import load_function
 from tfos_app.node.runtime import Runtime
 from tfos_app.runs.archive import DamagedArchive
 from tfos_app.runs.checkpoints import Checkpoints
@@ -13,7 +15,7 @@ from tfos_app.training import ps_client, ps_server
 from tfos_app.training.all_reduce import AllReduce, Alone, Transport, connect_workers
 from tfos_app.training.export import custom_objects, export
 from tfos_app.training.fingerprint import require_same
-from tfos_app.training.recipe import Recipe
+from tfos_app.training.recipe import FitFunction
 from tfos_app.training.rounds import combined
 from tfos_app.training.setup import Setup, set_up
 from tfos_app.training.snapshots import Position, Snapshots
@@ -23,12 +25,12 @@ from tfos_app.training.trainer import Trainer
 _EVALUATOR_POLL_S = 0.5
 
 
-def play_role(recipe: Recipe, runtime: Runtime) -> object:
+def play_role(function: FitFunction, runtime: Runtime) -> object:
     tf.config.threading.set_inter_op_parallelism_threads(_pool_size(runtime))
+    transport = connect_workers(runtime) if function.sync and runtime.node.is_worker else Alone()
+    setup = set_up(load_function(function.pickled_recipe), runtime)
     if runtime.node.is_worker:
-        transport = connect_workers(runtime) if recipe.sync else Alone()
-        return _work(set_up(recipe, runtime), transport)
-    setup = set_up(recipe, runtime)
+        return _work(setup, transport)
     use_xla = runtime.link.gather(False, everyone=True)[0]
     if runtime.node.role == "ps":
         ps_server.serve(runtime, setup.state, setup.anatomy.updates, use_xla)
@@ -71,6 +73,12 @@ def _work(setup: Setup, transport: Transport) -> dict[str, Any] | None:
 
 
 def _start(setup: Setup) -> Position:
+    folder = setup.runtime.folder
+    if setup.runtime.node.is_chief and (folder.has(folder.model) or folder.has(folder.saved_model)):
+        raise SpecError(
+            f"{folder.uri} holds a model, and no checkpoint to resume from. Choose another "
+            "run_dir; to go on from that model, pass it as initial_weights."
+        )
     if setup.initial_weights:
         setup.initial_weights.load(setup.model, setup.state)
     setup.state.agree_with_chief(setup.runtime.link)

@@ -59,6 +59,14 @@ class TrainingRows:
             self._augmented(self.share.spool.take(order[start:end]), epoch, start)
             for start, end in zip(starts.tolist(), ends.tolist(), strict=True)
         ]
+        for name, sample in self.sample.items():
+            if not all(
+                np.can_cast(batch[name].dtype, sample.dtype, "same_kind") for batch in batches
+            ):
+                raise SpecError(
+                    f"augment gave column {name!r} as {sample.dtype} at first, and now as another "
+                    "type. Have it always return the same one, with astype."
+                )
         return {
             name: np.concatenate([batch[name] for batch in batches], dtype=sample.dtype)
             for name, sample in self.sample.items()

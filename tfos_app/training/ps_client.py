@@ -98,10 +98,8 @@ class ParameterServers(AllReduce):
         mailboxes = []
         for server, part in parts.items():
             address = self._announced[server].mailboxes.get((self._node.rank, index))
-            mailbox = (
-                Mailbox.open(address, placement.mailbox_specs(part) or ()) if address else None
-            )
-            if mailbox is None:
+            specs = placement.mailbox_specs(part)
+            if not (address and specs and (mailbox := Mailbox.open(address, specs))):
                 return []
             mailboxes.append(mailbox)
         return mailboxes

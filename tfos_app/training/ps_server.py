@@ -40,6 +40,7 @@ def serve(runtime: Runtime, state: ModelState, updates: Sequence[Update], xla: b
     """Runs this ps until the attempt ends."""
     server = tf.distribute.experimental.rpc.Server.create("grpc", runtime.endpoints[runtime.node])
     lock, announcement = tf.CriticalSection(), Announcement()
+    touched: set[int] = set()
     few = runtime.cluster.workers <= _MOST_OVERLAPPING
     in_turn = not (few and all(_may_overlap(update.optimizer) for update in updates))
 
@@ -47,15 +48,15 @@ def serve(runtime: Runtime, state: ModelState, updates: Sequence[Update], xla: b
         def locked(*tensors: Any) -> Any:
             return lock.execute(lambda: function(*tensors), exclusive_resource_access=False)
 
-        server.register(name, traced := _traced(locked if in_turn else function, signature))
-        return traced
+        handler = locked if in_turn else function
+        server.register(name, traced := _traced(handler, signature))
+        # The trace shows which of the optimizer's variables go with this ps's weights.
+        touched.update(map(id, traced.variables if name.startswith("push") else ()))
+        return handler
 
-    touched: set[int] = set()
     for index, part in placement.place(updates, runtime.cluster.ps)[runtime.node.index].items():
         push = register(f"push{index}", partial(_push, part, part.applier(xla)), part.signature())
         register(f"pull{index}", partial(placement.read, placement.returned(part)))
-        # The trace shows which of the optimizer's variables go with these weights.
-        touched |= set(map(id, push.variables))
         if index < _MAILBOXES_PER_WORKER:
             for rank, address in _offer_mailboxes(runtime, part, push).items():
                 announcement.mailboxes[rank, index] = address
@@ -69,16 +70,16 @@ def serve(runtime: Runtime, state: ModelState, updates: Sequence[Update], xla: b
 
 
 def _offer_mailboxes(runtime: Runtime, part: Update, push: Any) -> dict[int | None, Address]:
-    def answer(mailbox: Mailbox) -> None:
+    def answer(loop: Callable[[], None]) -> None:
         try:
-            mailbox.answer_for_ever(push)
+            loop()
         except Exception as error:
             runtime.link.send(describe(error))
 
     specs, addresses = placement.mailbox_specs(part), {}
     for worker in _neighbours(runtime) if specs else ():
         mailbox, addresses[worker.rank] = Mailbox.offer(specs or ())
-        threading.Thread(target=answer, args=(mailbox,), daemon=True).start()
+        threading.Thread(target=answer, args=(mailbox.answering(push),), daemon=True).start()
     return addresses
 
 

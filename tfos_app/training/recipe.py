@@ -1,5 +1,6 @@
 """The arguments of `fit` that travel to the nodes, checked on the driver."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -86,11 +87,6 @@ class Recipe:
         if self.class_weight is not None:
             self._check_class_weight(self.class_weight)
 
-    def __call__(self, runtime: "Runtime") -> object:
-        from tfos_app.training.node_roles import play_role
-
-        return play_role(self, runtime)
-
     def _check_functions(self) -> None:
         if not callable(self.build_model) or hasattr(self.build_model, "train_step"):
             raise SpecError(
@@ -116,3 +112,26 @@ class Recipe:
             raise SpecError(f"class_weight must be a dict such as {{0: 1.0, 1: 5.0}}: {weights!r}")
         for label in weights:
             check_count("a key of class_weight", label, 0)
+
+
+@dataclass(frozen=True)
+class FitFunction:
+    """The recipe stays pickled until TensorFlow is set up, as a tensor in it would start that."""
+
+    pickled_recipe: bytes
+    sync: bool
+
+    def __call__(self, runtime: "Runtime") -> object:
+        from tfos_app.training.node_roles import play_role
+
+        return play_role(self, runtime)
+
+
+def detached(callbacks: Any) -> list[Any]:
+    """Without the model that an earlier `fit` may have left on them."""
+    listed = callbacks if isinstance(callbacks, list | tuple) else filter(None, [callbacks])
+    copies = [copy.copy(callback) for callback in listed]
+    for callback in copies:
+        if getattr(callback, "_model", None) is not None:
+            callback._model = None
+    return copies

@@ -34,5 +34,8 @@ def combined(state: ModelState, names: Sequence[str], parts: Sequence[Scores]) -
     reporting = [part for part in parts if part.last_logs]
     rows = sum(part.rows for part in reporting)
     for name in reporting[0].last_logs if reporting else ():
-        results[name] = sum(part.last_logs[name] * part.rows for part in reporting) / rows
+        # A metric that the step never updated stays at zero.
+        results[name] = (
+            results.get(name) or sum(part.last_logs[name] * part.rows for part in reporting) / rows
+        )
     return {name: results[name] for name in names if name in results}

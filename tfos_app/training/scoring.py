@@ -12,6 +12,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tfos_app.errors import SpecError
 from tfos_app.feed.columns import Array, Batch, from_function
 from tfos_app.runs.folder import MODEL_FILE
 from tfos_app.training.export import custom_objects
@@ -69,7 +70,12 @@ class Scorer:
         """The model's outputs, as arrays in its own structure."""
         model, inputs = self.model, Inputs(self.model, self.roles)
         parts = [model.predict_on_batch(inputs.features(part)) for part in self._parts(batch)]
-        return keras.tree.map_structure(lambda *arrays: np.concatenate(arrays), *parts)
+        outputs = keras.tree.map_structure(lambda *arrays: np.concatenate(arrays), *parts)
+        rows = len(next(iter(batch.values())))
+        for output in keras.tree.flatten(outputs):
+            if len(output) != rows:
+                raise SpecError(f"the model returned {len(output)} results for {rows} rows")
+        return outputs
 
     def tally(self, batches: Iterable[Batch]) -> Iterator[Tally]:
         model, inputs, first = self.model, Inputs(self.model, self.roles), None

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from tfos_app.errors import SpecError
 from tfos_app.node.runtime import TRAINING_DATA, VALIDATION_DATA, Runtime
 from tfos_app.training import anatomy
 from tfos_app.training.adapt import adapt
@@ -40,6 +41,11 @@ def set_up(recipe: Recipe, runtime: Runtime) -> Setup:
         initial.load_vocabularies(model)
     adapt(model, recipe.adapt, inputs, rows.share, rows.plain_sample, runtime.link)
     examined = anatomy.examine(model, inputs, rows.sample)
+    if runtime.cluster.ps and examined.assigned:
+        raise SpecError(
+            f"the training step assigns to {examined.assigned[0]} outside its optimizer, which a "
+            "parameter server would not see. Train with ps=0."
+        )
     if runtime.node.is_chief:
         check_saveable(model)
     return Setup(

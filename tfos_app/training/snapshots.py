@@ -15,6 +15,7 @@ class Position:
     epoch: int = 0
     step: int = 0
     """Within the epoch."""
+    begun: bool = False
     updates: int = 0
     history: dict[str, list[Any]] = field(default_factory=dict)
     stopped_under: int | None = None
@@ -30,7 +31,8 @@ class Position:
     def close_epoch(self, logs: dict[str, Any], stopped_under: int | None) -> None:
         for name, value in logs.items():
             self.history.setdefault(name, []).append(value)
-        self.epoch, self.step, self.stopped_under = self.epoch + 1, 0, stopped_under
+        self.epoch, self.step, self.begun = self.epoch + 1, 0, False
+        self.stopped_under = stopped_under
 
 
 class Snapshots:

@@ -93,4 +93,8 @@ def choose_xla(setup: Setup) -> bool:
 
 def _loop(setup: Setup, exchange: AllReduce, use_xla: bool) -> StepLoop:
     step = training_step(setup.model, setup.inputs, setup.anatomy, exchange, use_xla)
-    return StepLoop(step, setup.rows.sample, beyond_metrics(setup.model, setup.anatomy.log_names))
+    return StepLoop(
+        step,
+        setup.rows.sample,
+        beyond_metrics(setup.model, setup.model.train_step, setup.anatomy.log_names),
+    )

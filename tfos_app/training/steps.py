@@ -9,7 +9,7 @@ import tensorflow as tf
 from tfos_app.feed.columns import Array, Batch
 from tfos_app.training import losses
 from tfos_app.training.all_reduce import AllReduce
-from tfos_app.training.anatomy import Anatomy, with_autograph
+from tfos_app.training.anatomy import Anatomy, is_keras_own, with_autograph
 from tfos_app.training.inputs import Inputs, signature, tensors
 from tfos_app.training.updates import Packed, compiled, intercepting, weighted
 
@@ -56,6 +56,7 @@ def training_step(
         with (
             intercepting(model, lambda _, packed: handle(weighted(packed, share))),
             losses.corrected(share, exchange.transport.sum, anatomy.is_stock_step),
+            losses.outputs_weighted_by_rows(model, columns),
         ):
             return train_step(inputs(columns))
 
@@ -79,10 +80,17 @@ def training_step(
 
 def test_step(model: Any, inputs: Inputs) -> Step:
     step = with_autograph(model.test_step)
-    return lambda columns, _: step(inputs(columns))
+
+    def run(columns: dict[str, Any], _: Any) -> Any:
+        with losses.outputs_weighted_by_rows(model, columns):
+            return step(inputs(columns))
+
+    return run
 
 
-def beyond_metrics(model: Any, log_names: Sequence[str]) -> list[str]:
-    """The logs that a custom step computes itself, which no metric holds."""
+def beyond_metrics(model: Any, step: Any, log_names: Sequence[str]) -> list[str]:
+    """The logs that a custom step may compute itself. Keras has a "loss" metric even then."""
+    if is_keras_own(step):
+        return []
     results = model.get_metrics_result()
-    return [name for name in log_names if name not in results]
+    return [name for name in log_names if name == "loss" or name not in results]

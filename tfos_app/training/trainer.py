@@ -62,12 +62,15 @@ class Trainer:
         self._exchange.publish()
         logs = {name: values[-1] for name, values in self._position.history.items()}
         # A run that was cut at max_steps still has its last epoch to close.
-        while not self._position.is_finished(self._recipe) or self._position.step:
+        while not self._position.is_finished(self._recipe) or self._has_open_epoch():
             logs = self._run_epoch()
         self._snapshots.writer.flush()
         if isinstance(self._model.optimizer, keras.optimizers.Optimizer):
             self._model.optimizer.finalize_variable_values(self._model.trainable_weights)
         self._hooks.on_train_end(logs)
+
+    def _has_open_epoch(self) -> bool:
+        return self._position.step > 0 and self._position.epoch < self._recipe.epochs
 
     def _run_epoch(self) -> Logs:
         self._begin_epoch()
@@ -84,14 +87,16 @@ class Trainer:
         return self._end_epoch(logs)
 
     def _begin_epoch(self) -> None:
-        resumed = self._position.step > 0
-        if not resumed:
+        position = self._position
+        # Callbacks are told again of an epoch that was interrupted, but must not act twice.
+        kept = self._state.shared if position.begun else []
+        if not position.step:
             self._state.reset_metrics()
         if self._callbacks.watch_epoch_starts:
-            kept = self._state.optimizer if resumed else []
-            # A scheduler must not lower the rate a second time in the same epoch.
             with self._exchange.paused(changing=True), preserving(kept):
-                self._hooks.on_epoch_begin(self._position.epoch)
+                self._hooks.on_epoch_begin(position.epoch)
+        position.begun = True
+        self._agree_on_stopping()
 
     def _run_round(self) -> tuple[Logs, bool]:
         position, watched = self._position, self._callbacks.watch_batches

@@ -44,16 +44,18 @@ class Update:
 
     def pack(self, gradients: dict[int, Any]) -> Packed:
         """`gradients` is keyed by the id of each variable."""
-        packed = [flatten([gradients[id(v)] for v in self.dense], self.dtype)]
+        dense = [tf.ensure_shape(gradients[id(v)], v.shape) for v in self.dense]
+        packed = [flatten(dense, self.dtype)]
         for table in self.sparse:
             slices = gradients[id(table)]
-            packed += [tf.cast(slices.indices, tf.int64), tf.cast(slices.values, self.dtype)]
+            values = tf.ensure_shape(slices.values, [None, *table.shape[1:]])
+            packed += [tf.cast(slices.indices, tf.int64), tf.cast(values, self.dtype)]
         return packed
 
     def unpack(self, packed: Packed) -> dict[int, Any]:
         gradients = dict(zip(map(id, self.dense), unflatten(packed[0], self.dense), strict=True))
         for table, indices, values in zip(self.sparse, packed[1::2], packed[2::2], strict=True):
-            shape = tf.constant(table.shape, tf.int64)
+            shape = tf.constant(tuple(table.shape), tf.int64)
             gradients[id(table)] = tf.IndexedSlices(tf.cast(values, table.dtype), indices, shape)
         return gradients
 

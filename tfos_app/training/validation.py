@@ -34,7 +34,11 @@ class Validator:
     @cached_property
     def _loop(self) -> StepLoop:
         """Traced late, because Normalization's statistics become constants of the graph."""
-        return StepLoop(self._step, self._sample, beyond_metrics(self._model, self.log_names))
+        return StepLoop(
+            self._step,
+            self._sample,
+            beyond_metrics(self._model, self._model.test_step, self.log_names),
+        )
 
     def score(self, state: ModelState, hooks: Any = None) -> Scores:
         """`hooks`, if given, are called for each batch, with this worker's own logs."""

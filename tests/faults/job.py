@@ -1,0 +1,109 @@
+"""The job that faults are injected into. Its chief pauses at the moment that a test asks for."""
+
+import json
+import os
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import tfos_app as tfos
+from tests.processes import wait_until
+
+EPOCHS, STEPS = 8, 6
+
+
+@dataclass(frozen=True)
+class Gate:
+    """Files through which the test and the chief take turns."""
+
+    folder: Path
+
+    def arm(self, moment, updates=0):
+        for name in ("reached", "fired"):
+            (self.folder / name).unlink(missing_ok=True)
+        (self.folder / "arming").write_text(json.dumps([moment, updates]))
+        (self.folder / "arming").rename(self.folder / "armed")
+
+    def await_chief(self):
+        wait_until((self.folder / "reached").exists, "the chief to reach the fault", 240)
+
+    def release(self):
+        (self.folder / "fired").touch()
+
+    def pass_through(self, moment, updates=0):
+        if json.loads(os.environ["TF_CONFIG"])["task"] != {"type": "worker", "index": 0}:
+            return
+        armed = self.folder / "armed"
+        wanted, from_update = json.loads(armed.read_text()) if armed.exists() else (None, 0)
+        if wanted == moment and updates >= from_update:
+            armed.rename(self.folder / "reached")
+            wait_until((self.folder / "fired").exists, "the fault")
+
+
+def disturbed(gate, moment, updates, disturb, train):
+    def act():
+        gate.await_chief()
+        try:
+            disturb()
+        finally:
+            gate.release()
+
+    gate.arm(moment, updates)
+    with ThreadPoolExecutor() as pool:
+        acted = pool.submit(act)
+        result = train()
+        acted.result()
+    return result
+
+
+def train(spark, gate, run_dir, cluster, **options):
+    """A model with Dropout and BatchNormalization, and callbacks that keep state."""
+    import keras
+
+    from tests import models
+
+    def build():
+        from tfos_app.runs.folder import RunFolder
+
+        write_json = RunFolder.write_json
+
+        def pausing(folder, uri, content):
+            if uri.endswith("COMMITTED"):
+                gate.pass_through("checkpoint", int(uri.split("/")[-2].removeprefix("step-")))
+            write_json(folder, uri, content)
+
+        RunFolder.write_json = pausing
+        gate.pass_through("start-up")
+        return models.with_dropout()
+
+    class Pause(keras.callbacks.Callback):
+        def on_train_batch_end(self, batch, logs=None):
+            if 0 < batch < STEPS - 1:
+                gate.pass_through("epoch", int(self.model.optimizer.iterations))
+
+    callbacks = [
+        Pause(),
+        keras.callbacks.LearningRateScheduler(lambda _, rate: rate * 0.9),
+        keras.callbacks.ReduceLROnPlateau(patience=2, min_delta=10, factor=0.5),
+        keras.callbacks.EarlyStopping(patience=99, min_delta=0.3, restore_best_weights=True),
+    ]
+    settings = {"epochs": EPOCHS, "checkpoint_every_s": 0.001, "sync": True, "verbose": False}
+    return tfos.fit(
+        build,
+        models.as_rdd(spark, models.table(STEPS * 16), [70, 0, 26]),
+        x="features",
+        y="label",
+        validation=models.as_rdd(spark, models.table(20, seed=1)),
+        batch_size=16,
+        callbacks=callbacks,
+        cluster=cluster,
+        run_dir=run_dir,
+        **settings | options,
+    )
+
+
+def outcome_of(result):
+    """All that must be bit-identical to an undisturbed run."""
+    model = result.load_model()
+    values = [each.numpy().tobytes() for each in (*model.weights, *model.optimizer.variables)]
+    return values, result.history

@@ -1,0 +1,46 @@
+"""Finding the processes that a test started, and waiting for things to happen."""
+
+import contextlib
+import os
+import time
+
+import psutil
+
+
+def wait_until(condition, what, timeout_s=120):
+    deadline = time.monotonic() + timeout_s
+    while not (found := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.05)
+    return found
+
+
+def descendants(text="", root=None):
+    """Those of `root`, or of this process, whose command line holds `text`."""
+    found = []
+    for process in psutil.Process(root or os.getpid()).children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if text in " ".join(process.cmdline()):
+                found.append(process)
+    return found
+
+
+def nodes(name="", root=None):
+    return descendants(f"-m tfos_app.node {name}".strip(), root)
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def await_gone(processes):
+    wait_until(lambda: all(map(is_gone, processes)), f"the end of {processes}", 60)
+
+
+def send(processes, number):
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(number)

@@ -1,0 +1,154 @@
+"""Clusters as they are: separate executors, dynamic allocation, GPUs and several addresses."""
+
+import os
+import re
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+import tfos_app as tfos
+from tests.drivers import Driver
+
+pytestmark = pytest.mark.full
+TWO = tfos.Cluster(2)
+
+
+def count_rows(ctx):
+    return sum(len(batch["id"]) for batch in ctx.batches(50))
+
+
+def listening(ctx):
+    """The addresses in the cluster's spec, and those that this node's agent listens on."""
+    sockets = psutil.Process().parent().net_connections()
+    spec = {endpoint.partition(":")[0] for endpoint in ctx.cluster_spec["worker"]}
+    return spec | {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN}
+
+
+@pytest.fixture(scope="module")
+def three_executors(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cluster")
+    with Driver(folder, "local-cluster[3,1,512]", env={"SPARK_LOCAL_IP": "127.0.0.2"}) as driver:
+        yield driver
+
+
+def test_more_executors_than_nodes(three_executors, tmp_path):
+    def count(spark):
+        return tfos.run(
+            count_rows, spark.range(500, numPartitions=7), cluster=TWO, run_dir=tmp_path
+        )
+
+    assert sum(three_executors.call(count).values.values()) == 500
+
+
+def test_a_ps_needs_a_slot_off_a_local_master(three_executors, tmp_path):
+    with pytest.raises(tfos.LaunchError, match="4 needed, 3 available"):
+        three_executors.call(
+            lambda _: tfos.run(print, cluster=tfos.Cluster(3, 1), run_dir=tmp_path)
+        )
+
+
+@pytest.mark.parametrize(("network", "address"), [(None, "127.0.0.2"), ("127.0.0.3", "127.0.0.3")])
+def test_sparks_address_is_advertised_unless_overridden(
+    three_executors, tmp_path, network, address
+):
+    cluster = tfos.Cluster(2, network=network)
+    result = three_executors.call(lambda _: tfos.run(listening, cluster=cluster, run_dir=tmp_path))
+    assert list(result.values.values()) == [{address}, {address}]
+
+
+def test_a_module_that_only_the_driver_has(three_executors, tmp_path):
+    (tmp_path / "only_here.py").write_text("def answer(ctx):\n    return 42\n")
+
+    def call(spark, ship):
+        sys.path.append(str(tmp_path))
+        import only_here
+
+        if ship:
+            spark.sparkContext.addPyFile(only_here.__file__)
+        return tfos.run(only_here.answer, cluster=tfos.Cluster(1), run_dir=tmp_path / "run").values
+
+    with pytest.raises(tfos.LaunchError, match=f"'only_here' is missing on {os.uname().nodename}"):
+        three_executors.call(lambda spark: call(spark, ship=False))
+    assert three_executors.call(lambda spark: call(spark, ship=True)) == {"worker:0": 42}
+
+
+def test_training_with_dynamic_allocation(tmp_path):
+    def train(spark):
+        from tests import models
+
+        rows = models.as_frame(spark, models.table(200))
+        call = {"x": "features", "y": "label", "epochs": 5}
+        return tfos.fit(models.classifier, rows, **call, cluster=TWO, run_dir=tmp_path / "run")
+
+    conf = {
+        "spark.dynamicAllocation.enabled": "true",
+        "spark.dynamicAllocation.shuffleTracking.enabled": "true",
+        "spark.executor.cores": "1",
+    }
+    with Driver(tmp_path, "local-cluster[2,1,512]", conf) as driver:
+        assert driver.call(train).history["accuracy"][-1] > 0.7
+
+
+def test_each_worker_gets_its_own_gpu_and_a_ps_none(tmp_path):
+    script = tmp_path / "find-gpus.sh"
+    script.write_text("""#!/bin/sh\necho '{"name": "gpu", "addresses": ["4", "5", "6"]}'\n""")
+    script.chmod(0o755)
+    conf = {f"spark.{part}.resource.gpu.amount": "3" for part in ("worker", "executor")}
+    conf |= {
+        "spark.task.resource.gpu.amount": "1",
+        "spark.worker.resource.gpu.discoveryScript": str(script),
+    }
+
+    def devices(gpus):
+        cluster = tfos.Cluster(2, ps=1, gpus=gpus)
+        return lambda _: (
+            tfos.run(
+                lambda _: os.environ["CUDA_VISIBLE_DEVICES"],
+                cluster=cluster,
+                run_dir=tmp_path / "run",
+            ).values
+        )
+
+    with Driver(tmp_path, "local-cluster[1,3,512]", conf) as driver:
+        assigned = driver.call(devices(None))
+        assert assigned.pop("ps:0") == ""
+        assert len(set(assigned.values())) == 2 and set(assigned.values()) < {"4", "5", "6"}
+        assert set(driver.call(devices(0)).values()) == {""}
+
+
+def test_the_spool_takes_disk_and_not_memory(tmp_path, small_disk):
+    def peak_memory(rows):
+        def measure(ctx):
+            seen = sum(len(batch["blob"]) for batch in ctx.batches(100))
+            status = (
+                Path(f"/proc/{os.getppid()}/status").read_text(),
+                Path("/proc/self/status").read_text(),
+            )
+            # The agent maps nothing, so its peak counts. The node's would count the page cache.
+            return seen, *(
+                int(re.search(rf"{key}:\s*(\d+)", text)[1]) >> 10
+                for key, text in zip(("VmHWM", "RssAnon"), status, strict=True)
+            )
+
+        def call(spark):
+            blobs = spark.sparkContext.range(rows, numSlices=1).map(
+                lambda _: {"blob": os.urandom(10_000)}
+            )
+            return tfos.run(measure, blobs, cluster=tfos.Cluster(1), run_dir=tmp_path / "run")
+
+        return driver.call(call).values["worker:0"]
+
+    conf = {"spark.python.worker.reuse": "false"}
+    with Driver(tmp_path, "local[1]", conf) as driver:
+        small, large = peak_memory(4_000), peak_memory(60_000)
+        assert (small[0], large[0]) == (4_000, 60_000)
+        # The larger partition has 560 MB more.
+        assert large[1] - small[1] < 100 and large[2] - small[2] < 100
+        driver.scratch.rmdir()
+        driver.scratch.symlink_to(small_disk)
+        with pytest.raises(
+            tfos.LaunchError, match=r"too little disk for the spool.*TFOS_SCRATCH_DIR"
+        ):
+            peak_memory(1_000)

@@ -1,0 +1,197 @@
+"""Synchronous training equals one-process Keras on the same batches."""
+
+import json
+import os
+
+import keras
+import numpy as np
+import pytest
+from keras import layers
+
+import tfos_app as tfos
+from tests import models
+from tests.models import as_rdd, assert_equals_keras, table
+
+full = pytest.mark.full
+CLASSIFY = {"x": "features", "y": "label"}
+TWO = tfos.Cluster(2)
+MODES = [
+    pytest.param(TWO, id="all-reduce, shared memory"),
+    pytest.param(tfos.Cluster(2, shared_memory=False), id="all-reduce, collective"),
+    pytest.param(tfos.Cluster(2, ps=1), id="ps, shared memory", marks=full),
+    pytest.param(tfos.Cluster(2, ps=2, shared_memory=False), id="two ps, collective"),
+]
+
+
+@pytest.mark.parametrize("cluster", MODES)
+def test_uneven_and_empty_partitions(spark, tmp_path, cluster):
+    assert_equals_keras(
+        *(spark, tmp_path, models.everything, table(100), cluster),
+        sizes=[89, 0, 11, 0],
+        sync=True,
+        epochs=2,
+        batch_size=10,
+        **models.EVERYTHING,
+    )
+
+
+@full
+@pytest.mark.parametrize("cluster", MODES)
+def test_fewer_rows_than_workers(spark, tmp_path, cluster):
+    assert_equals_keras(
+        *(spark, tmp_path, models.everything, table(1), cluster),
+        sizes=[0, 1],
+        sync=True,
+        epochs=3,
+        batch_size=4,
+        **models.EVERYTHING,
+    )
+
+
+def test_shuffled_batches_under_xla(spark, tmp_path):
+    # A row's weight is its number, which shows each worker's batches to `augment`.
+    columns = table(45) | {"weight": np.arange(45, dtype="float32")}
+
+    def note_rows(batch):
+        with open(tmp_path / f"seen-{os.getpid()}", "a") as file:
+            print(*batch["weight"].astype(int), file=file)
+        return batch
+
+    def build():
+        return models.classifier(jit_compile=True)
+
+    result = tfos.fit(
+        *(build, as_rdd(spark, columns)),
+        **CLASSIFY,
+        sample_weight="weight",
+        cluster=TWO,
+        run_dir=tmp_path / "run",
+        epochs=2,
+        batch_size=10,
+        augment=note_rows,
+    )
+    # The first line is the row that the model is traced with.
+    by_worker = [path.read_text().splitlines()[1:] for path in tmp_path.glob("seen-*")]
+    batches = [[*map(int, f"{a} {b}".split())] for a, b in zip(*by_worker, strict=True)]
+    assert [len(batch) for batch in batches] == [10, 10, 10, 10, 5] * 2
+    epochs = [np.concatenate(batches[:5]).tolist(), np.concatenate(batches[5:]).tolist()]
+    assert sorted(epochs[0]) == sorted(epochs[1]) == list(range(45))
+    assert epochs[0] != epochs[1]
+    keras.utils.set_random_seed(0)
+    expected = models.classifier()
+    for rows in batches:
+        expected.train_on_batch(*(columns[name][rows] for name in ("features", "label", "weight")))
+    models.assert_same_weights(result.load_model(), expected, 1e-5)
+    assert json.loads((tmp_path / "run/result.json").read_text())["xla"] is True
+
+
+class TestTraps:
+    """Each case is far from Keras when gradients are simply averaged by rows."""
+
+    def test_clipping_sees_the_summed_gradient(self, spark, tmp_path):
+        def build():
+            return models.classifier(keras.optimizers.SGD(0.5, global_clipnorm=0.1))
+
+        assert_equals_keras(
+            *(spark, tmp_path, build, table(40), TWO),
+            **CLASSIFY,
+            epochs=3,
+            batch_size=8,
+            class_weight={0: 3.0, 2: 0.5},
+            validation=table(21, seed=1),
+            callbacks=[keras.callbacks.LearningRateScheduler(lambda _, rate: rate * 0.7)],
+        )
+
+    @full
+    def test_an_embedding_stays_sparse_under_adam(self, spark, tmp_path):
+        def build():
+            pooled = [layers.Embedding(12, 4), layers.GlobalAveragePooling1D(), layers.Dense(1)]
+            model = keras.Sequential([keras.Input((5,), dtype="int32"), *pooled])
+            model.compile(keras.optimizers.Adam(0.05), "mse")
+            return model
+
+        assert_equals_keras(
+            spark, tmp_path, build, table(40), TWO, x="tokens", y="amount", batch_size=8
+        )
+
+    def test_batch_normalization_on_a_worker_with_no_rows(self, spark, tmp_path):
+        def build():
+            return models.classifier(None, layers.BatchNormalization(momentum=0.5))
+
+        # With one row, one worker has every batch to itself and the other has none.
+        assert_equals_keras(
+            spark, tmp_path, build, table(1), TWO, sizes=[1], **CLASSIFY, epochs=3, batch_size=4
+        )
+
+    @full
+    def test_a_summed_loss_counts_regularizers_once(self, spark, tmp_path):
+        def build():
+            loss = keras.losses.SparseCategoricalCrossentropy(reduction="sum")
+            return models.classifier(keras.optimizers.SGD(0.02), loss=loss)
+
+        assert_equals_keras(spark, tmp_path, build, table(40), TWO, **CLASSIFY, batch_size=8)
+
+    @full
+    def test_a_masked_loss_is_weighted_by_unmasked_elements(self, spark, tmp_path):
+        def build():
+            tagger = [layers.Embedding(12, 4, mask_zero=True), layers.Dense(4, "tanh")]
+            tokens = keras.Input((5,), dtype="int32")
+            model = keras.Sequential([tokens, *tagger, layers.Dense(3, "softmax")])
+            model.compile(keras.optimizers.SGD(0.5), "sparse_categorical_crossentropy")
+            return model
+
+        assert_equals_keras(
+            spark, tmp_path, build, table(40), TWO, x="tokens", y="tags", batch_size=8
+        )
+
+
+@pytest.mark.parametrize("cluster", [TWO, pytest.param(tfos.Cluster(2, ps=2), marks=full)])
+def test_a_custom_step_with_two_optimizers(spark, tmp_path, cluster):
+    result = assert_equals_keras(
+        *(spark, tmp_path, models.two_optimizers, table(40), cluster),
+        x="features",
+        y="amount",
+        sync=True,
+        epochs=3,
+        batch_size=8,
+        validation=table(15, seed=1),
+        callbacks=[keras.callbacks.EarlyStopping("val_error", mode="min", min_delta=100)],
+    )
+    assert len(result.history["val_error"]) == 2
+
+
+@full
+def test_an_optimizer_that_needs_all_its_weights_on_one_ps(spark, tmp_path, caplog):
+    def build():
+        options = {"global_clipnorm": 0.2, "use_ema": True, "gradient_accumulation_steps": 2}
+        inner = keras.optimizers.AdamW(0.02, **options)
+        loss = keras.losses.SparseCategoricalCrossentropy(reduction="mean_with_sample_weight")
+        return models.classifier(keras.optimizers.LossScaleOptimizer(inner, 8.0, 3), loss=loss)
+
+    assert_equals_keras(
+        *(spark, tmp_path, build, table(64), tfos.Cluster(2, ps=2)),
+        **CLASSIFY,
+        sample_weight="weight",
+        sync=True,
+        epochs=2,
+        batch_size=8,
+    )
+    assert "All weights stay on ps:0" in caplog.text
+
+
+@full
+@pytest.mark.parametrize("shared_memory", [True, False])
+def test_weights_larger_than_any_buffer_or_message(spark, tmp_path, shared_memory):
+    def build():
+        wide = [layers.Dense(1500, "tanh"), layers.Dense(1500, "tanh")]
+        return models.classifier(keras.optimizers.SGD(0.01), *wide)
+
+    cluster = tfos.Cluster(2, ps=1, shared_memory=shared_memory)
+    assert_equals_keras(
+        *(spark, tmp_path, build, table(24), cluster),
+        **CLASSIFY,
+        sync=True,
+        epochs=2,
+        batch_size=8,
+        callbacks=[keras.callbacks.LearningRateScheduler(lambda _, rate: rate * 0.5)],
+    )

@@ -1,0 +1,107 @@
+"""The two jobs under plain spark-submit, on real HDFS and all of MNIST."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import keras
+import pytest
+
+import tfos_app as tfos
+from tests import processes
+from tests.conftest import HADOOP_CONF_DIR
+from tests.drivers import ROOT
+from tests.faults import job
+from tfos_app import storage
+from tfos_app.mnist.data import load_split
+from tfos_app.runs.checkpoints import Checkpoints
+from tfos_app.runs.folder import RunFolder
+
+pytestmark = pytest.mark.full
+
+
+def submit(script, *arguments):
+    bin_dir = Path(sys.executable).parent
+    env = {
+        key: os.environ[key] for key in ("HOME", "JAVA_HOME", "SPARK_LOCAL_IP") if key in os.environ
+    }
+    # No CLASSPATH, library path or Hadoop home: only where the configuration is.
+    env |= {"PATH": f"{bin_dir}:{os.environ['PATH']}", "HADOOP_CONF_DIR": HADOOP_CONF_DIR}
+    command = [bin_dir / "spark-submit", "--properties-file", "conf/local.conf", script, *arguments]
+    return subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=500)
+
+
+def succeed(script, *arguments):
+    done = submit(script, *arguments)
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    return done.stdout
+
+
+def test_convert_train_and_load(hdfs, shared_data, tmp_path):
+    # With no scheme, a path is on Spark's default file system.
+    root = re.sub("^hdfs://[^/]*", "", hdfs)
+    prepare = ("data_prep/mnist_data_setup.py", "--input", f"file://{shared_data}/mnist")
+    succeed(*prepare, "--output", f"{root}/tfr", "--format", "tfr")
+    images, labels = load_split(str(shared_data / "mnist"), "test")
+    train = (
+        "jobs/mnist_spark.py",
+        "--images",
+        f"{root}/tfr/train",
+        "--format",
+        "tfr",
+        "--mode",
+        "train",
+    )
+    for name, options in {"fed": (), "files": ("--input_mode", "files", "--sync")}.items():
+        printed = succeed(*train, "--model", f"hdfs://{root}/{name}", *options)
+        assert f"Model: {hdfs}/{name}/model.keras" in printed
+        storage.download(f"{hdfs}/{name}", tmp_path / name)
+        model = keras.saving.load_model(tmp_path / name / "model.keras")
+        accuracy = model.evaluate(images, labels, batch_size=1000, verbose=0)[1]
+        print(f"{name}: {accuracy:.2%}")
+        assert accuracy >= 0.965
+        assert (tmp_path / name / "saved_model/saved_model.pb").exists()
+        assert 1 <= len(list((tmp_path / name).glob("checkpoints/*/COMMITTED"))) <= 3
+        assert "Epoch 5/5" in "".join(
+            path.read_text() for path in (tmp_path / name / "logs").iterdir()
+        )
+    small = ("--workers", "1", "--ps", "0", "--hidden_units", "7", "--learning_rate", "0.5")
+    succeed(
+        *train, "--model", f"{root}/short", *small, "--train_steps", "3", "--input_mode", "files"
+    )
+    model = tfos.load_model(f"{hdfs}/short")
+    assert (
+        model.layers[1].units,
+        int(model.optimizer.iterations),
+        float(model.optimizer.learning_rate),
+    ) == (7, 3, 0.5)
+
+
+def services(*arguments):
+    subprocess.run([ROOT / "build.sh", "services", *arguments], check=True, capture_output=True)
+
+
+def test_stopping_the_namenode_loses_no_checkpoint(spark, hdfs, tmp_path):
+    gate, committed = job.Gate(tmp_path), []
+    cluster = tfos.Cluster(2, timeouts=tfos.Timeouts(storage_s=5, lease_s=6))
+    checkpoints = Checkpoints(RunFolder(hdfs, 30), tmp_path)
+
+    def stop():
+        committed.extend(processes.wait_until(checkpoints.committed, "a checkpoint"))
+        services("stop", "namenode")
+
+    def train(run_dir):
+        return job.train(spark, gate, run_dir, cluster, keep_checkpoints=99, max_restarts=0)
+
+    try:
+        with pytest.raises(tfos.JobFailed, match=r"StorageError(?s:.*)storage_s"):
+            job.disturbed(gate, "epoch", 15, stop, lambda: train(hdfs))
+        with pytest.raises(tfos.StorageError, match=r"hdfs://127\.0\.0\.1"):
+            tfos.run(print, cluster=cluster, run_dir=f"{hdfs}-other")
+    finally:
+        services("start", "hdfs")
+    for name in committed:
+        assert checkpoints.read(checkpoints.uri(name))["weights"]
+    assert job.outcome_of(train(hdfs)) == job.outcome_of(train(tmp_path / "undisturbed"))

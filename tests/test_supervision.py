@@ -1,0 +1,268 @@
+"""Failures end quickly, name their cause and leave nothing behind."""
+
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+
+import tfos_app as tfos
+from tests import processes
+from tfos_app.control.channel import Secret
+
+TWO = tfos.Cluster(2)
+
+
+def impatient(workers=2, ps=0, **timeouts):
+    return tfos.Cluster(workers, ps, timeouts=tfos.Timeouts(**timeouts))
+
+
+def block():
+    threading.Event().wait()
+
+
+def failure_of(function, run_dir, cluster=TWO, **options):
+    with pytest.raises(tfos.JobFailed) as caught:
+        tfos.run(function, cluster=cluster, run_dir=run_dir, **options)
+    processes.await_gone(processes.nodes())
+    return caught.value
+
+
+def test_the_root_cause_comes_last_with_its_traceback(spark, tmp_path):
+    def divide(ctx):
+        return 1 / 0 if (ctx.role, ctx.index) == ("worker", 1) else block()
+
+    error = failure_of(divide, tmp_path, tfos.Cluster(2, ps=1), max_restarts=2)
+    lines = str(error).splitlines()
+    assert lines[0] == f"attempt 1 of 3, and a restart would not help; logs in {tmp_path}/logs"
+    assert lines[1] == "Stopped after losing a peer: worker:0, ps:0"
+    assert lines[2] == f"Root cause: worker:1 on {socket.gethostname()}, raised ZeroDivisionError"
+    assert re.match(r'  File ".*test_supervision.py", line \d+, in divide', lines[3])
+    assert lines[-1] == "ZeroDivisionError: division by zero"
+    assert (error.root_cause.kind, error.root_cause.node) == ("raised", "worker:1")
+
+
+def test_a_symptom_does_not_hide_the_cause_that_follows_it(spark, tmp_path):
+    def fail(ctx):
+        if ctx.is_chief:
+            raise type("UnavailableError", (Exception,), {})("socket closed")
+        time.sleep(0.5)
+        raise ValueError("the real cause")
+
+    assert str(failure_of(fail, tmp_path)).endswith("ValueError: the real cause")
+
+
+def test_a_passing_error_is_retried(spark, tmp_path, caplog):
+    def flaky(ctx):
+        if ctx.attempt < 3 and ctx.is_chief:
+            raise ConnectionError("try again")
+        return ctx.attempt
+
+    result = tfos.run(flaky, cluster=TWO, run_dir=tmp_path, max_restarts=2)
+    assert (result.attempts, result.values["worker:1"]) == (3, 3)
+    assert caplog.text.count("ConnectionError: try again") == 2
+
+
+def test_a_killed_worker_has_vanished_and_hints_at_memory(spark, tmp_path):
+    def die(ctx):
+        return block() if ctx.is_chief else os.kill(os.getpid(), signal.SIGKILL)
+
+    error = failure_of(die, tmp_path, max_restarts=1)
+    assert (error.root_cause.kind, error.root_cause.node) == ("vanished", "worker:1")
+    assert re.search("attempt 2 of 2(?s:.*)killed by SIGKILL(?s:.*)memoryOverhead", str(error))
+
+
+def test_a_ps_that_exits_stops_the_workers(spark, tmp_path):
+    def crash(ctx):
+        if ctx.role == "ps":
+            print("last words")
+            os._exit(1)
+        block()
+
+    cause = failure_of(crash, tmp_path, tfos.Cluster(2, ps=1)).root_cause
+    assert (cause.node, cause.summary) == ("ps:0", "vanished, exit code 1")
+    assert "last words" in cause.detail
+
+
+def test_a_stuck_node_has_its_stacks_dumped(spark, tmp_path):
+    def stuck_here(ctx):
+        return None if ctx.is_chief else block()
+
+    cause = failure_of(stuck_here, tmp_path, impatient(progress_s=2)).root_cause
+    assert (cause.kind, cause.node) == ("stalled", "worker:1")
+    assert "Timeouts(progress_s=...)" in cause.summary and "in stuck_here" in cause.detail
+    assert "Stacks of worker:1" in next((tmp_path / "logs").iterdir()).read_text()
+
+
+def test_a_frozen_node_is_named_while_the_others_work(spark, tmp_path):
+    def freeze(ctx):
+        while ctx.is_chief:
+            print("working")
+            time.sleep(0.5)
+        os.kill(os.getpid(), signal.SIGSTOP)
+        block()
+
+    cause = failure_of(freeze, tmp_path, impatient(heartbeat_s=3)).root_cause
+    assert (cause.kind, cause.node) == ("frozen", "worker:1")
+    assert "Timeouts(heartbeat_s=...)" in cause.summary and "in freeze" in cause.detail
+
+
+def test_a_slow_but_steady_consumer_finishes(spark, tmp_path):
+    def dawdle(ctx):
+        return len([time.sleep(1) for _ in ctx.batches(1)])
+
+    cluster = impatient(1, progress_s=5, heartbeat_s=5)
+    assert tfos.run(dawdle, spark.range(8), cluster=cluster, run_dir=tmp_path).values == {
+        "worker:0": 8
+    }
+
+
+@pytest.mark.full
+def test_slow_data_and_silent_work_are_progress(spark, tmp_path):
+    def slow_rows(part):
+        time.sleep(6)
+        return part
+
+    def hold_the_interpreter(ctx):
+        began, count = time.monotonic(), 10**7
+        while time.monotonic() - began < 10:
+            sum(range(count := count * 2))
+        return True
+
+    rows = spark.sparkContext.parallelize([(1,)], 1).mapPartitions(slow_rows)
+    cluster = impatient(1, startup_s=4, progress_s=8, heartbeat_s=3)
+    assert tfos.run(hold_the_interpreter, rows, cluster=cluster, run_dir=tmp_path).values[
+        "worker:0"
+    ]
+
+
+def test_data_that_never_comes_ends_in_a_deadline(spark, tmp_path):
+    never = spark.sparkContext.parallelize([(1,)], 1).map(lambda row: time.sleep(600))
+    with pytest.raises(tfos.LaunchError, match=r"computing the data made no progress.*progress_s"):
+        tfos.run(print, never, cluster=impatient(progress_s=2), run_dir=tmp_path)
+
+
+def test_an_error_in_computing_the_data_is_not_retried(spark, tmp_path):
+    broken = spark.range(3).selectExpr("cast(concat('x', id) as int) as number")
+    with pytest.raises(tfos.LaunchError, match="CAST_INVALID_INPUT"):
+        tfos.run(print, broken, cluster=TWO, run_dir=tmp_path, max_restarts=2)
+
+
+def test_slots_that_another_job_holds_end_in_a_deadline(spark, tmp_path):
+    with ThreadPoolExecutor() as pool:
+        held = pool.submit(
+            tfos.run,
+            lambda _: processes.wait_until((tmp_path / "release").exists, "release"),
+            cluster=tfos.Cluster(1),
+            run_dir=tmp_path / "first",
+        )
+        processes.wait_until(processes.nodes, "the first job's node")
+        with pytest.raises(tfos.LaunchError, match=r"2 nodes are needed.*startup_s"):
+            tfos.run(print, cluster=impatient(startup_s=2), run_dir=tmp_path / "second")
+        with pytest.raises(tfos.SpecError, match="in use by a live run"):
+            tfos.run(print, cluster=tfos.Cluster(1), run_dir=tmp_path / "first")
+        (tmp_path / "release").touch()
+        assert held.result().attempts == 1
+
+
+def leave_traces(ctx):
+    helper = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
+    note = Path(ctx.run_dir, f"traces-{ctx.role}-{ctx.index}")
+    note.with_name("." + note.name).write_text(f"{os.getpid()} {helper.pid} {ctx._runtime.scratch}")
+    note.with_name("." + note.name).rename(note)
+    block()
+
+
+def await_traces(run_dir, count):
+    processes.wait_until(lambda: len(list(run_dir.glob("traces-*"))) == count, "the nodes")
+    notes = [path.read_text().split(" ", 2) for path in run_dir.glob("traces-*")]
+    assert all(Path(note[2]).is_dir() for note in notes)
+    return [psutil.Process(int(pid)) for note in notes for pid in note[:2]], [
+        Path(n[2]) for n in notes
+    ]
+
+
+@pytest.mark.parametrize("how", ["interrupt", "cancel", "kill the agent"])
+def test_nothing_outlives_a_run_and_the_session_works_again(spark, tmp_path, how):
+    def disturb():
+        started, folders = await_traces(tmp_path, 3)
+        if how == "interrupt":
+            os.kill(os.getpid(), signal.SIGINT)
+        elif how == "cancel":
+            spark.sparkContext.cancelAllJobs()
+        else:
+            processes.nodes("worker:1")[0].parent().kill()
+        return started, folders
+
+    expected = KeyboardInterrupt if how == "interrupt" else tfos.JobFailed
+    # A shell that starts the tests in the background has them ignore SIGINT.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with ThreadPoolExecutor() as pool:
+        disturbed = pool.submit(disturb)
+        with pytest.raises(expected) as caught:
+            tfos.run(
+                *(leave_traces, spark.range(100)),
+                cluster=tfos.Cluster(2, ps=1),
+                run_dir=tmp_path,
+                max_restarts=int(how == "cancel"),
+            )
+    if how == "cancel":
+        assert caught.value.root_cause.kind == "cancelled" and "attempt 1 of 2" in str(caught.value)
+    elif how == "kill the agent":
+        assert (caught.value.root_cause.kind, caught.value.root_cause.node) == (
+            "vanished",
+            "worker:1",
+        )
+    started, folders = disturbed.result()
+    processes.await_gone(started)
+    processes.wait_until(lambda: not any(map(Path.exists, folders)), "the spools to go", 30)
+    assert len(tfos.run(lambda ctx: ctx.index, cluster=TWO, run_dir=tmp_path).values) == 2
+
+
+def test_two_jobs_share_a_port_range_with_a_taken_port(spark, tmp_path):
+    def listen(ctx):
+        (Path(ctx.run_dir).parent / f"here-{os.getpid()}").touch()
+        processes.wait_until(lambda: len(list(tmp_path.glob("here-*"))) == 2, "the other job")
+        port = int(ctx.cluster_spec["worker"][0].rpartition(":")[2])
+        with socket.socket() as thief, pytest.raises(OSError, match="in use"):
+            thief.bind(("127.0.0.1", port))
+        # As TensorFlow binds it.
+        socket.create_server(("127.0.0.1", port)).close()
+        return port
+
+    ports = range(23411, 23421)
+    cluster = tfos.Cluster(1, ports=ports)
+    with socket.create_server(("127.0.0.1", ports[0])), ThreadPoolExecutor() as pool:
+        jobs = [pool.submit(tfos.run, listen, cluster=cluster, run_dir=tmp_path / n) for n in "ab"]
+        used = {job.result().values["worker:0"] for job in jobs}
+        assert len(used) == 2 and used < set(ports[1:])
+        with pytest.raises(tfos.LaunchError, match=r"every port in range\(23411, 23412\) is taken"):
+            tfos.run(print, cluster=tfos.Cluster(1, ports=ports[:1]), run_dir=tmp_path / "c")
+
+
+def test_the_secret_shows_nowhere(spark, tmp_path, monkeypatch, capfd):
+    secret = Secret(b"0123456789-known-to-the-test-xyz")
+    monkeypatch.setattr("tfos_app.controller.switchboard.Secret", lambda: secret)
+
+    def look_around(ctx):
+        family = [
+            psutil.Process(),
+            *psutil.Process().parent().children(),
+            psutil.Process().parent(),
+        ]
+        files = [path.read_bytes() for path in ctx._runtime.scratch.rglob("*") if path.is_file()]
+        return repr([(each.cmdline(), each.environ()) for each in family] + files)
+
+    seen = tfos.run(look_around, spark.range(4), cluster=TWO, run_dir=tmp_path).values["worker:0"]
+    assert "tfos_app.node" in seen
+    seen += "".join(path.read_text() for path in tmp_path.rglob("*") if path.is_file())
+    seen += repr([capfd.readouterr(), spark.sparkContext.getConf().getAll(), secret])
+    assert secret.key.decode() not in seen and secret.key.hex() not in seen
