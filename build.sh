@@ -12,6 +12,7 @@ Usage: ./build.sh COMMAND
   setup                        make .venv and install the library and its tools
   demo [ARGS]                  run `tfos demo ARGS`
   test [--full] [PYTEST ARGS]  run the quick tests; with --full, start HDFS and run them all
+  faults [--count N]           inject 100 seeded faults, or N, into real runs
   lint                         run ruff, mypy and import-linter
   bench [ARGS]                 run `python -m benchmarks ARGS`
   services start hdfs          start a local HDFS, and print `export` lines for a shell
@@ -107,6 +108,7 @@ case $command in
     setup) need_java; setup ;;
     demo) need_java; setup; exec tfos demo "$@" ;;
     test) need_java; setup; cd "$ROOT"; run_tests "$@" ;;
+    faults) need_java; setup; cd "$ROOT"; exec python -m tests.faults "$@" ;;
     lint) setup; cd "$ROOT"; lint ;;
     bench) need_java; setup; cd "$ROOT"; exec python -m benchmarks "$@" ;;
     services)

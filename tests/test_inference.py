@@ -31,7 +31,9 @@ def test_predictions_keep_every_row_and_column(spark, model):
 
 def test_a_model_that_returns_too_few_results_is_an_error(spark):
     inputs = keras.Input((1,))
-    short = keras.Model(inputs, inputs[1:])
+    short = keras.Model(
+        inputs, keras.layers.Lambda(lambda rows: rows[1:], output_shape=(1,))(inputs)
+    )
     with pytest.raises(Exception, match="returned 4 results for 5 rows"):
         tfos.predict(short, spark.range(5, numPartitions=1), x="id").collect()
 

@@ -25,6 +25,8 @@ from tfos_app.training.recipe import Roles
 full = pytest.mark.full
 TWO = tfos.Cluster(2)
 FIXTURE = Path(__file__).parent / "fixtures" / "run-v1"
+# The second epoch of the run in the fixture, as the release that wrote it finished it.
+LOSS_AFTER_RESUME = 2.1466997
 
 
 @pytest.fixture(scope="module")

@@ -12,7 +12,7 @@ from decimal import Decimal
 
 import numpy as np
 import pytest
-from pyspark import Row
+from pyspark import Row, TaskContext
 from pyspark.ml.linalg import Vectors
 
 import tfos_app as tfos
@@ -25,7 +25,7 @@ def describe(ctx):
     print(f"hello from {ctx.role}")
     print("and on stderr", file=sys.stderr)
     facts = {"config": json.loads(os.environ["TF_CONFIG"]), "pid": os.getpid()}
-    return vars(ctx) | facts | {"_runtime": None, "fresh": "pyspark" not in sys.modules}
+    return vars(ctx) | facts | {"_runtime": None, "fresh": TaskContext.get() is None}
 
 
 def test_roles_on_two_cores(spark, tmp_path, capsys):

@@ -46,6 +46,7 @@ def test_the_root_cause_comes_last_with_its_traceback(spark, tmp_path):
     assert lines[1] == "Stopped after losing a peer: worker:0, ps:0"
     assert lines[2] == f"Root cause: worker:1 on {socket.gethostname()}, raised ZeroDivisionError"
     assert re.match(r'  File ".*test_supervision.py", line \d+, in divide', lines[3])
+    assert "return 1 / 0 if" in lines[4]
     assert lines[-1] == "ZeroDivisionError: division by zero"
     assert (error.root_cause.kind, error.root_cause.node) == ("raised", "worker:1")
 

@@ -1,6 +1,7 @@
 """The job that faults are injected into. Its chief pauses at the moment that a test asks for."""
 
 import json
+import math
 import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -30,14 +31,18 @@ class Gate:
     def release(self):
         (self.folder / "fired").touch()
 
-    def pass_through(self, moment, updates=0):
+    def pass_through(self, moment, updates=math.inf):
         if json.loads(os.environ["TF_CONFIG"])["task"] != {"type": "worker", "index": 0}:
             return
         armed = self.folder / "armed"
         wanted, from_update = json.loads(armed.read_text()) if armed.exists() else (None, 0)
         if wanted == moment and updates >= from_update:
             armed.rename(self.folder / "reached")
-            wait_until((self.folder / "fired").exists, "the fault")
+        # While a checkpoint is held up, training must not run on to its end.
+        wait_until(self._is_open, "the fault")
+
+    def _is_open(self):
+        return (self.folder / "fired").exists() or not (self.folder / "reached").exists()
 
 
 def disturbed(gate, moment, updates, disturb, train):

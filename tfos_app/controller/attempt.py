@@ -219,7 +219,8 @@ class _Supervisor:
 
     def _was_paused(self) -> bool:
         recent = self._clock.now - self._clock.last_pause_at < 2 * _SETTLE_S
-        return recent and self._clock.last_pause_s > self._timeouts.heartbeat_s
+        # The agents count from our last beat, which came before the pause.
+        return recent and self._clock.last_pause_s > self._timeouts.heartbeat_s - 2 * self._beat_s
 
     def _with_stacks(self, incident: Incident) -> Incident:
         """Every node's stacks go to the log, and the blamed node's into the error."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import cloudpickle
 
+from tfos_app.control.code import dumps_with_source
 from tfos_app.errors import SpecError
 
 _DEEPEST_SEARCH = 8
@@ -15,7 +16,7 @@ _DEEPEST_SEARCH = 8
 def pickle_for_nodes(whole: object, parts: Mapping[str, object]) -> bytes:
     """`parts` are the user's objects inside `whole`, by the names that the user knows."""
     try:
-        return bytes(cloudpickle.dumps(whole))
+        return dumps_with_source(whole)
     except Exception as error:
         path, culprit = _culprit(parts, depth=0, seen=set()) or (["the job"], whole)
         raise SpecError(

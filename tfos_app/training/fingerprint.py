@@ -39,7 +39,7 @@ def fingerprint(recipe: Recipe, model: Any, data: Dataset) -> dict[str, Any]:
         },
         "model": {
             "weight_shapes": [tuple(variable.shape) for variable in model.weights],
-            "lambdas": [_constants(each._function) for each in lambdas],
+            "lambdas": [_constants(each.function) for each in lambdas],
             "trainable": [variable.trainable for variable in model.weights],
             "layer": list(model._flatten_layers(include_self=False)),
         },

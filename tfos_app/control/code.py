@@ -1,0 +1,32 @@
+"""Pickling code with its file's name and text, both of which cloudpickle drops.
+
+A node needs them for tracebacks, and TensorFlow for `if` and `for` on tensors.
+"""
+
+import io
+import linecache
+import marshal
+from types import CodeType
+from typing import Any
+
+import cloudpickle
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: object) -> Any:
+        if isinstance(value, CodeType):
+            return _restore, (marshal.dumps(value), linecache.getlines(value.co_filename))
+        return super().reducer_override(value)
+
+
+def dumps_with_source(value: object) -> bytes:
+    _Pickler(stream := io.BytesIO()).dump(value)
+    return stream.getvalue()
+
+
+def _restore(marshalled: bytes, lines: list[str]) -> CodeType:
+    code: CodeType = marshal.loads(marshalled)
+    if lines:
+        # With no time stamp, linecache does not look for the file on this host.
+        linecache.cache[code.co_filename] = (sum(map(len, lines)), None, lines, code.co_filename)
+    return code
