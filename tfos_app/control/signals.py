@@ -1,4 +1,4 @@
-"""Borrowing a signal for the length of a run."""
+"""Borrowing SIGTERM for the length of a run."""
 
 import contextlib
 import signal
@@ -7,17 +7,17 @@ from collections.abc import Callable, Iterator
 
 
 @contextlib.contextmanager
-def on_signal(number: int, action: Callable[[], None]) -> Iterator[None]:
+def on_sigterm(action: Callable[[], None]) -> Iterator[None]:
     """Does nothing off the main thread, or if the signal is ignored or handled outside Python."""
-    previous = signal.getsignal(number)
+    previous = signal.getsignal(signal.SIGTERM)
     if threading.current_thread() is not threading.main_thread() or previous in (
         None,
         signal.SIG_IGN,
     ):
         yield
         return
-    signal.signal(number, lambda *_: action())
+    signal.signal(signal.SIGTERM, lambda *_: action())
     try:
         yield
     finally:
-        signal.signal(number, previous)
+        signal.signal(signal.SIGTERM, previous)

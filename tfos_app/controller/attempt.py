@@ -15,7 +15,7 @@ from tfos_app.controller.members import blame_for_stall
 from tfos_app.controller.switchboard import Switchboard
 from tfos_app.errors import LaunchError, TfosError
 from tfos_app.launch import Launch, Launcher
-from tfos_app.launch.failures import Cancelled
+from tfos_app.launch.failures import Cancelled, Lost
 
 _POLL_S = 0.05
 # After a symptom, how long its cause gets to show up.
@@ -194,15 +194,16 @@ class _Supervisor:
         failure = self._launch.failure()
         if isinstance(failure, TfosError) and not self._coordinator.started:
             return failure
-        incident = min(
-            incidents or [causes.lost(str(failure))], key=lambda incident: incident.is_symptom
-        )
+        incident = min(incidents or [causes.lost()], key=lambda incident: incident.is_symptom)
         if isinstance(failure, Cancelled):
             incident = causes.cancelled(str(failure))
         elif incident.cause.kind != "raised" and self._was_paused():
             incident = causes.driver_paused(self._clock.last_pause_s)
-        elif failure and incident.cause.kind == "vanished" and incidents:
-            incident = causes.with_detail(incident, f"Spark said: {failure}")
+        elif isinstance(failure, Lost) and (incident.awaits_scheduler or not incidents):
+            # The first agent to go may be a bystander, whose task the scheduler ended.
+            if lost := [member for member in self._members if member.node == failure.node]:
+                incident = causes.disconnected(lost[0].node.name, lost[0].host)
+            incident = causes.with_detail(incident, f"The scheduler said: {failure}")
         if incident.cause.kind == "terminated" and self._coordinator.sigterm:
             who, host, _ = self._coordinator.sigterm
             incident = replace(incident, cause=replace(incident.cause, node=who, host=host))

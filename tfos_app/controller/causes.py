@@ -99,8 +99,8 @@ def cancelled(detail: str) -> Incident:
     return Incident(RootCause("cancelled", "the job", "", "cancelled", detail), may_pass=False)
 
 
-def lost(detail: str) -> Incident:
-    return Incident(RootCause("vanished", "a task", "", "lost by the scheduler", detail))
+def lost() -> Incident:
+    return Incident(RootCause("vanished", "a task", "", "lost by the scheduler"))
 
 
 def with_detail(incident: Incident, text: str) -> Incident:

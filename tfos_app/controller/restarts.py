@@ -6,7 +6,7 @@ import threading
 from dataclasses import dataclass
 from typing import Any
 
-from tfos_app.control.signals import on_signal
+from tfos_app.control.signals import on_sigterm
 from tfos_app.controller.attempt import run_attempt
 from tfos_app.controller.causes import AttemptFailed
 from tfos_app.controller.console import Console
@@ -35,7 +35,7 @@ def run_job(job: Job) -> Outcome:
     try:
         with (
             Lease(job.folder, job.cluster.timeouts.lease_s) as lease,
-            on_signal(signal.SIGTERM, sigterm.set),
+            on_sigterm(sigterm.set),
         ):
             if not job.resume and job.folder.is_used():
                 raise SpecError(

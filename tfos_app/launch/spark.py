@@ -53,7 +53,7 @@ class SparkLauncher:
             spark_slots.await_slots(self._context, self._layout, patience_s, giving_up)
 
     def start(self, ticket: Ticket) -> "SparkLaunch":
-        return SparkLaunch(self._context, partial(self._agents, ticket))
+        return SparkLaunch(self._context, self._layout, partial(self._agents, ticket))
 
     def _agents(self, ticket: Ticket) -> RDD[None]:
         # Local workers share the driver's disk, so they can import whatever it can.
@@ -84,8 +84,11 @@ class SparkLauncher:
 
 
 class SparkLaunch:
-    def __init__(self, context: SparkContext, agents: Callable[[], RDD[None]]) -> None:
+    def __init__(
+        self, context: SparkContext, layout: spark_slots.Plan, agents: Callable[[], RDD[None]]
+    ) -> None:
         self._context = context
+        self._layout = layout
         self._tag = f"tfos-{uuid.uuid4().hex}"
         self._agents_began = False
         self._failure: Exception | None = None
@@ -139,7 +142,7 @@ class SparkLaunch:
             self._context.setJobDescription("tfos-app: TensorFlow nodes")
             agents().collect()
         except Exception as error:
-            self._failure = explain(error)
+            self._failure = explain(error, self._layout.nodes_by_task)
 
 
 def _running_context() -> SparkContext:

@@ -1,11 +1,13 @@
 """The cause inside the long text of a failed Spark job."""
 
 import re
+from collections.abc import Sequence
 
 from tfos_app.errors import LaunchError
 from tfos_app.launch.failures import Cancelled, Lost
 from tfos_app.node.checks import missing_module
 from tfos_app.task_errors import marked_error
+from tfos_app.topology import Node
 
 _HOST = re.compile(r"\(TID \d+\) \((\S+) executor")
 _MODULE = re.compile(r"ModuleNotFoundError: No module named '([^']+)'")
@@ -15,10 +17,11 @@ _LOSS = re.compile(
     "ExecutorLostFailure|FetchFailed|exited unexpectedly|EOFException|SocketException|"
     "Broken pipe|heartbeat timed out|decommission|[Pp]reempt"
 )
+_BARRIER_TASK = re.compile(r"barrier task ResultTask\(\d+, (\d+)\)")
 _JAVA_FRAME = re.compile(r"^\s+(at \S+\(.*|\.\.\. \d+ more)\n", re.MULTILINE)
 
 
-def explain(error: Exception) -> Exception:
+def explain(error: Exception, nodes_by_task: Sequence[Sequence[Node]]) -> Exception:
     text = str(error)
     host = found[1] if (found := _HOST.search(text)) else "an executor"
     if ours := marked_error(text):
@@ -34,5 +37,6 @@ def explain(error: Exception) -> Exception:
     if _CANCELLED.search(text):
         return Cancelled(summary)
     if _LOSS.search(text):
-        return Lost(summary)
+        task = _BARRIER_TASK.search(text)
+        return Lost(summary, nodes_by_task[int(task[1])][0] if task else None)
     return LaunchError(f"Spark failed before the cluster formed: {summary}")

@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-import signal
 import socket
 import threading
 import time
@@ -13,7 +12,7 @@ from tfos_app.control import messages, network
 from tfos_app.control.channel import Channel, connect, serve
 from tfos_app.control.hosts import this_host
 from tfos_app.control.messages import Ticket
-from tfos_app.control.signals import on_signal
+from tfos_app.control.signals import on_sigterm
 from tfos_app.errors import LaunchError
 from tfos_app.feed.deal import Parcel
 from tfos_app.node.intake import Intake, deal_files
@@ -34,9 +33,7 @@ def host_nodes(
     """Runs an agent for each seat until the attempt ends. A node's failure does not raise."""
     with contextlib.ExitStack() as stack:
         agents = {seat.node: Agent(ticket, seat, stack) for seat in seats}
-        # Spark's daemon passes a shutdown on to its workers as SIGHUP.
-        for number in (signal.SIGTERM, signal.SIGHUP):
-            stack.enter_context(on_signal(number, agents[seats[0].node].ask_to_terminate))
+        stack.enter_context(on_sigterm(agents[seats[0].node].ask_to_terminate))
         for node, parcel in parcels:
             if agents[node].ended.is_set():
                 break
