@@ -69,8 +69,8 @@ def test_a_convolutional_model_on_data_sorted_by_label(spark, tmp_path):
     assert all((first[name] == second[name]).all() for name in first)
     model = keras.saving.load_model(result.model_path)
     images = train["image"][:5].reshape(-1, 28, 28, 1).astype("float32")
-    served = tf.saved_model.load(str(tmp_path / "run/saved_model")).serve(images)
-    np.testing.assert_allclose(served, model(images), atol=1e-5)
+    exported = tf.saved_model.load(str(tmp_path / "run/saved_model"))
+    np.testing.assert_allclose(exported.serve(images), model(images), atol=1e-5)
     assert 1 <= len(list((tmp_path / "run/checkpoints").glob("*/COMMITTED"))) <= 3
     assert json.loads((tmp_path / "run/metrics.json").read_text()) == result.history
     assert "Epoch 1/30" in next((tmp_path / "run/logs").iterdir()).read_text()

@@ -37,6 +37,19 @@ def empty_lookups(model: Any) -> list[Any]:
     ]
 
 
+def binners_of(model: Any) -> list[Any]:
+    return [
+        each for each in model._flatten_layers() if isinstance(each, keras.layers.Discretization)
+    ]
+
+
+def unfitted(model: Any) -> list[Any]:
+    """The layers that cannot run until they are adapted."""
+    return empty_lookups(model) + [
+        each for each in binners_of(model) if each.bin_boundaries is None
+    ]
+
+
 def adapt(
     model: Any, which: bool | Sequence[str], inputs: Inputs, share: Share, sample: Batch, link: Link
 ) -> None:
@@ -53,20 +66,19 @@ def adapt(
         _fitter(layer)(layer, batches, lambda value: link.gather(value, everyone=True))
         layer.finalize_state()
         pending.remove(layer)
-    if unfitted := empty_lookups(model):
+    if left := unfitted(model):
         raise SpecError(
-            f"the layer {unfitted[0].name!r} has no vocabulary. Pass adapt=True, or give it one."
+            f"the layer {left[0].name!r} has no vocabulary or bins. Pass adapt=True, or set them."
         )
 
 
 def _chosen(model: Any, which: bool | Sequence[str]) -> list[Any]:
     if which is False:
         return []
-    layers = empty_lookups(model) + [
+    layers = unfitted(model) + [
         layer
         for layer in model._flatten_layers()
-        if (isinstance(layer, keras.layers.Normalization) and layer.input_mean is None)
-        or (isinstance(layer, keras.layers.Discretization) and layer.bin_boundaries is None)
+        if isinstance(layer, keras.layers.Normalization) and layer.input_mean is None
     ]
     if which is True:
         return layers

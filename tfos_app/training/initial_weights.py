@@ -11,7 +11,7 @@ from tfos_app.errors import SpecError
 from tfos_app.node.runtime import Runtime
 from tfos_app.runs.archive import DamagedArchive
 from tfos_app.runs.checkpoints import Checkpoints
-from tfos_app.training.adapt import empty_lookups, lookups_of
+from tfos_app.training.adapt import binners_of, lookups_of, unfitted
 from tfos_app.training.export import custom_objects
 from tfos_app.training.state import ModelState, preserving
 
@@ -27,14 +27,17 @@ class InitialWeights:
 
     def load_vocabularies(self, model: Any) -> None:
         """An embedding means nothing under another vocabulary, and weights do not include it."""
-        if not (empty := empty_lookups(model)):
+        if not (empty := unfitted(model)):
             return
         if not (self._file and zipfile.is_zipfile(self._file)):
             raise SpecError(
-                f"{self._uri} holds no vocabulary for the layer {empty[0].name!r}. Pass a .keras "
+                f"{self._uri} holds no vocabulary or bins for {empty[0].name!r}. Pass a .keras "
                 "file as initial_weights."
             )
         saved = keras.saving.load_model(self._file, custom_objects(model), False, safe_mode=False)
+        for layer, source in zip(binners_of(model), binners_of(saved), strict=False):
+            if layer in empty:
+                layer.bin_boundaries = list(source.bin_boundaries)
         for layer, source in zip(lookups_of(model), lookups_of(saved), strict=False):
             if layer in empty:
                 idf = getattr(getattr(source, "_lookup_layer", source), "idf_weights", None)

@@ -25,8 +25,9 @@ class Scores:
 
     metric_values: list[Array]
     last_logs: dict[str, float]
-    """What a custom step returned besides its metrics."""
+    """What a custom step returned besides its metrics, the last time."""
     rows: int
+    """Behind `last_logs`."""
 
 
 def combined(state: ModelState, names: Sequence[str], parts: Sequence[Scores]) -> dict[str, Any]:

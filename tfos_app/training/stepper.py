@@ -20,6 +20,7 @@ class Stepper:
         self._loop = _loop(setup, exchange, use_xla)
         self._order: tuple[int, Array] | None = None
         self.last_logs: dict[str, float] = {}
+        self.last_rows = 0
         layers = setup.model._flatten_layers()
         normalizers = [n for n in layers if isinstance(n, keras.layers.BatchNormalization)]
         statistics = [
@@ -42,6 +43,7 @@ class Stepper:
 
     def _run_with_rows(self, epoch: int, steps: Array) -> None:
         starts, ends = self.schedule.offsets[steps], self.schedule.offsets[steps + 1]
+        self.last_rows = int(ends[-1] - starts[-1])
         block = self._setup.rows.block(self._order_of(epoch), starts, ends, epoch)
         with self._setup.runtime.link.awaiting_peers():
             self.last_logs = self._loop(
@@ -50,6 +52,7 @@ class Stepper:
 
     def _run_idle(self, count: int) -> None:
         """The exchange is inside the step, so a worker with no rows runs it on a stand-in."""
+        self.last_logs = {}
         with preserving(self._unmoved_when_idle), self._setup.runtime.link.awaiting_peers():
             self._loop(self._setup.rows.sample, np.zeros(count), np.ones(count), np.zeros(count))
 

@@ -121,7 +121,9 @@ class Trainer:
         rows = self._setup.rows
         rows_per_step = rows.share.rows // self._steps
         vote = _Vote(
-            Scores(values_of(self._state.metrics), self._stepper.last_logs, rows.share.rows),
+            Scores(
+                values_of(self._state.metrics), self._stepper.last_logs, self._stepper.last_rows
+            ),
             next_length(self._round_length, steps_run, seconds, rows.sample, rows_per_step),
             time.monotonic() - self._saved_at >= self._recipe.checkpoint_every_s,
             self._link.terminating,

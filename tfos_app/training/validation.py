@@ -59,4 +59,4 @@ class Validator:
             self._length = next_length(self._length, len(starts), seconds, self._sample, size)
             self._link.note_progress()
             done += len(rows)
-        return Scores(values_of(state.metrics), logs, len(order))
+        return Scores(values_of(state.metrics), logs, len(order) % size or size)
