@@ -1,23 +1,37 @@
-"""Runs many seeded faults: python -m tests.faults [--count 100] [--seed 0]"""
+"""Runs many seeded faults: python -m tests.faults [--count 100] [--seed 0] [--jobs 2]"""
 
 import argparse
 import shutil
 import tempfile
 import time
-from functools import partial
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tests.faults.campaign import Campaign, draw
+from tests.faults.campaign import FAULTS_PER_RUN, Campaign, draw
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--count", type=int, default=100)
 parser.add_argument("--seed", type=int, default=0)
+parser.add_argument("--jobs", type=int, default=2, help="Spark clusters to run at once")
 args = parser.parse_args()
 
 folder, began = Path(tempfile.mkdtemp(prefix="tfos-faults-")), time.monotonic()
-print(f"Logs are in {folder}, which is kept if a check fails", flush=True)
-with Campaign(folder, args.seed, partial(print, flush=True)) as campaign:
-    passed = list(campaign.inject(draw(args.count, args.seed)))
+faults = draw(args.count, args.seed)
+runs = iter([faults[n : n + FAULTS_PER_RUN] for n in range(0, len(faults), FAULTS_PER_RUN)])
+
+
+def report(line):
+    print(f"{line}\n", end="", flush=True)
+
+
+def work(number):
+    with Campaign(folder / str(number), args.seed + number, report) as campaign:
+        return [fault for run in runs for fault in campaign.inject(run)]
+
+
+report(f"Logs are in {folder}, which is kept if a check fails")
+with ThreadPoolExecutor(args.jobs) as pool:
+    passed = sum(map(len, pool.map(work, range(args.jobs))))
 shutil.rmtree(folder)
 minutes = (time.monotonic() - began) / 60
-print(f"{len(passed)} faults fired, and every run ended bit-identical, in {minutes:.0f} minutes")
+report(f"{passed} faults fired, and every run ended bit-identical, in {minutes:.0f} minutes")

@@ -93,6 +93,7 @@ class Campaign(contextlib.AbstractContextManager):
             else:
                 self._await_cause(fault, doomed, lambda: None)
         assert self._driver.result(self._outcome) == self._undisturbed[ps], "the result differs"
+        self._report(f"The run with those {len(faults)} faults ended bit-identical")
         assert not processes.nodes(root=self._driver.process.pid)
         processes.wait_until(lambda: not any(self._driver.scratch.iterdir()), "the spools to go")
 

@@ -38,6 +38,8 @@ class Gate:
         wanted, from_update = json.loads(armed.read_text()) if armed.exists() else (None, 0)
         if wanted == moment and updates >= from_update:
             armed.rename(self.folder / "reached")
+        elif moment == "checkpoint":
+            return
         # While a checkpoint is held up, training must not run on to its end.
         wait_until(self._is_open, "the fault")
 
