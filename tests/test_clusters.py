@@ -42,6 +42,34 @@ def test_more_executors_than_nodes(three_executors, tmp_path):
     assert sum(three_executors.call(count).values.values()) == 500
 
 
+def test_three_workers_equal_keras_and_save_one_result(three_executors, tmp_path):
+    def train(spark):
+        import keras
+
+        from tests import models
+
+        saver = keras.callbacks.ModelCheckpoint(tmp_path / "saved/best.keras")
+        columns, cluster = models.table(40), tfos.Cluster(3)
+        call = {"x": "features", "y": "label", "batch_size": 4, "shuffle": False}
+        rows = models.as_rdd(spark, columns)
+        tfos.fit(
+            models.classifier,
+            rows,
+            **call,
+            callbacks=[saver],
+            cluster=cluster,
+            run_dir=tmp_path / "run",
+        )
+        expected = models.one_process(
+            models.classifier, columns, x="features", y="label", batch_size=4
+        )
+        for path in (tmp_path / "saved/best.keras", tmp_path / "run/model.keras"):
+            models.assert_same_weights(keras.saving.load_model(path), expected, 1e-5)
+
+    three_executors.call(train)
+    assert [path.name for path in (tmp_path / "saved").iterdir()] == ["best.keras"]
+
+
 def test_a_ps_needs_a_slot_off_a_local_master(three_executors, tmp_path):
     with pytest.raises(tfos.LaunchError, match="4 needed, 3 available"):
         three_executors.call(
@@ -72,6 +100,14 @@ def test_a_module_that_only_the_driver_has(three_executors, tmp_path):
     with pytest.raises(tfos.LaunchError, match=f"'only_here' is missing on {os.uname().nodename}"):
         three_executors.call(lambda spark: call(spark, ship=False))
     assert three_executors.call(lambda spark: call(spark, ship=True)) == {"worker:0": 42}
+
+
+def test_a_folder_that_the_nodes_may_not_write_to(hdfs, tmp_path):
+    with (
+        Driver(tmp_path, "local[1]", {"spark.executorEnv.HADOOP_USER_NAME": "nobody"}) as driver,
+        pytest.raises(tfos.LaunchError, match=r"cannot write to the run folder(?s:.*)nobody"),
+    ):
+        driver.call(lambda _: tfos.run(print, cluster=tfos.Cluster(1), run_dir=hdfs))
 
 
 def test_training_with_dynamic_allocation(tmp_path):

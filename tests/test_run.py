@@ -61,7 +61,7 @@ def test_the_driver_waits_for_a_slow_chief_and_not_for_a_blocked_ps(spark, tmp_p
             time.sleep(0.05)
         if ctx.is_chief:
             atexit.register((tmp_path / "at-exit").touch)
-            time.sleep(4)
+            time.sleep(20)
             (tmp_path / "export").write_text("whole")
         return (tmp_path / "export").exists()
 
