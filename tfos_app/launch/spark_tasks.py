@@ -73,9 +73,9 @@ def _address(context: TaskContext, ticket: Ticket, layout: Plan) -> str | None:
     if layout.is_local:
         return resolve_host(ticket.controller[0])
     name = os.environ.get("SPARK_LOCAL_IP")
-    if isinstance(context, BarrierTaskContext):
+    if name in (None, "", "0.0.0.0") and isinstance(context, BarrierTaskContext):
         name = context.getTaskInfos()[context.partitionId()].address.rpartition(":")[0]
-    return resolve_host(name) if name else None
+    return resolve_host(name) if name and name != "0.0.0.0" else None
 
 
 def resolve_host(name: str) -> str:
