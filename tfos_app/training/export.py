@@ -38,7 +38,10 @@ def custom_objects(model: Any) -> dict[str, Any]:
     found = dict(keras.saving.get_custom_objects())
     for part in parts:
         named = part if inspect.isfunction(part) else type(part)
-        is_saved = inspect.isfunction(part) or hasattr(part, "get_config")
+        # Keras keeps a layer's own `build` and `call` among its attributes, in wrappers.
+        is_saved = (inspect.isfunction(part) and not hasattr(part, "__wrapped__")) or hasattr(
+            part, "get_config"
+        )
         if is_saved and named.__module__.partition(".")[0] not in ("keras", "tensorflow"):
             found[keras.saving.get_registered_name(named)] = named
     return found

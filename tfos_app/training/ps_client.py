@@ -12,6 +12,7 @@ from tfos_app.training import ps_placement as placement
 from tfos_app.training.all_reduce import AllReduce, Transport
 from tfos_app.training.mailbox import Mailbox, call_all
 from tfos_app.training.ps_server import Announcement
+from tfos_app.training.rpc_pieces import Client
 from tfos_app.training.state import ModelState
 from tfos_app.training.updates import Packed, Update
 
@@ -42,12 +43,9 @@ class ParameterServers(AllReduce):
             for server, announced in enumerate(self._announced)
             if announced.owned
         }
-        connect = tf.distribute.experimental.rpc.Client.create
         with runtime.link.awaiting_peers():
-            self._clients = [
-                connect("grpc", runtime.endpoints[node], name=f"ps{node.index}")
-                for node in ps_of(runtime.cluster)
-            ]
+            endpoints = (runtime.endpoints[node] for node in ps_of(runtime.cluster))
+            self._clients = [Client(endpoint, runtime.rank) for endpoint in endpoints]
         self._read_all = tf.function(lambda: self._fetch("read", self._owned), autograph=False)
         self._write_all = tf.function(self._write_all_in_graph, autograph=False)
 
@@ -106,8 +104,7 @@ class ParameterServers(AllReduce):
 
     def _write_all_in_graph(self) -> None:
         for server, owned in self._owned.items():
-            call = self._clients[server].call("write", placement.read(owned), [tf.TensorSpec([])])
-            call.get_value()
+            self._clients[server].call("write", placement.read(owned), [tf.TensorSpec([])])()
 
     def _fetch(
         self, method: str, wanted: dict[int, list[Any]], arguments: dict[int, Packed] | None = None
@@ -119,7 +116,7 @@ class ParameterServers(AllReduce):
             )
             for server, variables in wanted.items()
         }
-        answers = {server: call.get_value() for server, call in calls.items()}
+        answers = {server: call() for server, call in calls.items()}
         for server, values in answers.items():
             placement.write(wanted[server], *values)
         return [values[0] for values in answers.values()]

@@ -13,6 +13,7 @@ from tfos_app.node.reports import describe
 from tfos_app.node.runtime import Runtime
 from tfos_app.topology import Node, workers_of
 from tfos_app.training import ps_placement as placement
+from tfos_app.training import rpc_pieces
 from tfos_app.training.mailbox import Address, Mailbox
 from tfos_app.training.regions import may_share
 from tfos_app.training.state import ModelState
@@ -38,32 +39,21 @@ def pool_size(runtime: Runtime) -> int:
 
 def serve(runtime: Runtime, state: ModelState, updates: Sequence[Update], xla: bool) -> None:
     """Runs this ps until the attempt ends."""
-    server = tf.distribute.experimental.rpc.Server.create("grpc", runtime.endpoints[runtime.node])
-    lock, announcement = tf.CriticalSection(), Announcement()
+    server, announcement = rpc_pieces.Server(runtime.endpoints[runtime.node]), Announcement()
+    guarded = _guard(runtime.cluster.workers, updates)
     touched: set[int] = set()
-    few = runtime.cluster.workers <= _MOST_OVERLAPPING
-    in_turn = not (few and all(_may_overlap(update.optimizer) for update in updates))
-
-    def register(name: str, function: Callable[..., Any], signature: Sequence[Any] = ()) -> Any:
-        def locked(*tensors: Any) -> Any:
-            return lock.execute(lambda: function(*tensors), exclusive_resource_access=False)
-
-        handler = locked if in_turn else function
-        server.register(name, traced := _traced(handler, signature))
-        # The trace shows which of the optimizer's variables go with this ps's weights.
-        touched.update(map(id, traced.variables if name.startswith("push") else ()))
-        return handler
-
     for index, part in placement.place(updates, runtime.cluster.ps)[runtime.node.index].items():
-        push = register(f"push{index}", partial(_push, part, part.applier(xla)), part.signature())
-        register(f"pull{index}", partial(placement.read, placement.returned(part)))
+        push = guarded(partial(_push, part, part.applier(xla)))
+        # The trace shows which of the optimizer's variables go with this ps's weights.
+        touched.update(map(id, server.register(f"push{index}", push, part.signature()).variables))
+        server.register(f"pull{index}", partial(placement.read, placement.returned(part)))
         if index < _MAILBOXES_PER_WORKER:
             for rank, address in _offer_mailboxes(runtime, part, push).items():
                 announcement.mailboxes[rank, index] = address
     announcement.owned = [n for n, each in enumerate(state.shared) if id(each.value) in touched]
     if owned := [state.shared[n] for n in announcement.owned]:
-        register("read", partial(placement.read, owned))
-        register("write", partial(placement.write, owned), placement.specs(owned))
+        server.register("read", partial(placement.read, owned))
+        server.register("write", partial(placement.write, owned), placement.specs(owned))
     server.start()
     runtime.link.gather(announcement, everyone=True)
     runtime.link.serve()
@@ -83,6 +73,14 @@ def _offer_mailboxes(runtime: Runtime, part: Update, push: Any) -> dict[int | No
     return addresses
 
 
+def _guard(workers: int, updates: Sequence[Update]) -> Callable[[Any], Any]:
+    """Wraps an update so that it waits its turn, where updates must not overlap."""
+    if workers <= _MOST_OVERLAPPING and all(_may_overlap(update.optimizer) for update in updates):
+        return lambda function: function
+    in_turn = partial(tf.CriticalSection().execute, exclusive_resource_access=False)
+    return lambda function: lambda *tensors: in_turn(lambda: function(*tensors))
+
+
 def _may_overlap(optimizer: Any) -> bool:
     """Each assignment is atomic, and that is enough unless the optimizer branches on its state."""
     plain = type(optimizer).apply is keras.optimizers.Optimizer.apply
@@ -96,7 +94,3 @@ def _neighbours(runtime: Runtime) -> list[Node]:
 def _push(part: Update, apply: Callable[[Packed], None], *packed: Any) -> list[Any]:
     apply(list(packed))
     return placement.read(placement.returned(part))
-
-
-def _traced(function: Callable[..., Any], signature: Sequence[Any]) -> Any:
-    return tf.function(function, autograph=False).get_concrete_function(*signature)
