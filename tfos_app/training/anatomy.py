@@ -36,6 +36,10 @@ def build(build_model: Callable[[], Any], seed: int) -> Any:
     return model
 
 
+def compile_arguments(model: Any) -> dict[str, Any]:
+    return dict(model._compile_config.config) if model.compiled else {}
+
+
 def requested_xla(model: Any) -> bool | None:
     """None leaves the choice to us."""
     return None if vars(model).get(_AUTO_JIT) else bool(model.jit_compile)

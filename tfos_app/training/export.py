@@ -14,6 +14,7 @@ from tfos_app.errors import SpecError
 from tfos_app.node.runtime import TRAINING_DATA, Runtime
 from tfos_app.runs.folder import MODEL_FILE
 from tfos_app.runs.model_file import Preprocess, attach_preprocess
+from tfos_app.training.anatomy import compile_arguments
 from tfos_app.training.recipe import Recipe
 
 
@@ -30,9 +31,9 @@ def check_saveable(model: Any) -> None:
 
 def custom_objects(model: Any) -> dict[str, Any]:
     """The user's classes and functions in the model, by the names that Keras saves them under."""
-    compiled = model._compile_config.config if model._compile_config else {}
+    compiled = compile_arguments(model)
     layers = list(model._flatten_layers())
-    schedule = getattr(model.optimizer, "_learning_rate", None)
+    schedule = getattr(getattr(model, "optimizer", None), "_learning_rate", None)
     parts = [*layers, schedule, *keras.tree.flatten(compiled)]
     parts += [value for layer in layers for value in vars(layer).values() if callable(value)]
     found = dict(keras.saving.get_custom_objects())

@@ -9,6 +9,7 @@ import numpy as np
 
 from tfos_app.errors import SpecError
 from tfos_app.feed.share import Dataset
+from tfos_app.training.anatomy import compile_arguments
 from tfos_app.training.recipe import Recipe
 from tfos_app.training.updates import optimizers_of
 
@@ -27,7 +28,7 @@ _IGNORED |= {
 def fingerprint(recipe: Recipe, model: Any, data: Dataset) -> dict[str, Any]:
     """Plain values and not a hash, so that a newer Keras may add settings and still resume."""
     roles = recipe.roles
-    compiled = model._compile_config.config if model._compile_config else {}
+    compiled = compile_arguments(model)
     lambdas = [each for each in model._flatten_layers() if isinstance(each, keras.layers.Lambda)]
     parts = {
         "data": {
