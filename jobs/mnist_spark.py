@@ -20,7 +20,7 @@ def parse_args() -> argparse.Namespace:
     add("--format", choices=["tfr"], default="tfr")
     add("--mode", choices=["train"], default="train")
     add("--model", required=True, help="run folder, which gets checkpoints and model.keras")
-    add("--workers", type=int, default=2)
+    add("--workers", type=int, help="default: the executors left after the ps, or 2")
     add("--ps", type=int, default=1, help="parameter servers; 0 trains by all-reduce")
     add("--sync", action="store_true", help="synchronous updates on the parameter servers")
     add("--epochs", type=int, help="default: 5, or as many as --train_steps takes")
@@ -43,13 +43,22 @@ def build_model(hidden_units: int, learning_rate: float) -> Any:
     return model
 
 
+def count_workers(spark: SparkSession, args: argparse.Namespace) -> int:
+    if args.workers is not None:
+        return int(args.workers)
+    executors = spark.conf.get("spark.executor.instances", None)
+    if not executors or spark.sparkContext.master.startswith("local"):
+        return 2
+    return max(1, int(executors) - int(args.ps))
+
+
 def train(spark: SparkSession, args: argparse.Namespace) -> None:
     result = tfos.fit(
         partial(build_model, args.hidden_units, args.learning_rate),
         tfos.read_tfrecords(spark, args.images) if args.input_mode == "spark" else args.images,
         x="image",
         y="label",
-        cluster=tfos.Cluster(workers=args.workers, ps=args.ps),
+        cluster=tfos.Cluster(workers=count_workers(spark, args), ps=args.ps),
         run_dir=args.model,
         # An epoch has at least one step, so that many epochs are enough.
         epochs=(args.train_steps or 5) if args.epochs is None else args.epochs,

@@ -6,9 +6,12 @@ from typing import Annotated
 
 import typer
 
+from tfos_app.cli import monitoring, submitting, sync
 from tfos_app.errors import TfosError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+for module in (submitting, monitoring, sync):
+    app.add_typer(module.commands)
 
 Master = Annotated[str | None, typer.Option(help="Spark's master URL.")]
 

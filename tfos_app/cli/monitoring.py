@@ -1,0 +1,5 @@
+"""`tfos board`, `tfos status` and `tfos logs`."""
+
+import typer
+
+commands = typer.Typer()

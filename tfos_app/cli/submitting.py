@@ -1,0 +1,5 @@
+"""`tfos pack` and `tfos submit`."""
+
+import typer
+
+commands = typer.Typer()

@@ -1,0 +1,5 @@
+"""`tfos sync`."""
+
+import typer
+
+commands = typer.Typer()
