@@ -10,7 +10,8 @@ from tfos_app.errors import JobFailed, LaunchError, RootCause, SpecError, Storag
 from tfos_app.spec import Cluster, Spark, Timeouts
 
 if TYPE_CHECKING:
-    from tfos_app.api.fitting import FitResult, fit
+    from tfos_app.api.fitting import fit
+    from tfos_app.api.result import FitResult
     from tfos_app.api.running import RunResult, run
     from tfos_app.inference import evaluate, load_model, predict
     from tfos_app.node.context import Context
@@ -41,7 +42,7 @@ __all__ = [
 # Imported on first use, so that `import tfos_app` loads only the standard library.
 _HOMES = {
     "Context": "node.context",
-    "FitResult": "api.fitting",
+    "FitResult": "api.result",
     "RunResult": "api.running",
     "evaluate": "inference",
     "fit": "api.fitting",

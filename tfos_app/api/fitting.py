@@ -2,39 +2,19 @@
 
 import pickle
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 from tfos_app.api import arguments
+from tfos_app.api.result import FitResult
 from tfos_app.controller.job import Job
 from tfos_app.controller.pickling import pickle_for_nodes
 from tfos_app.controller.restarts import run_job
 from tfos_app.errors import SpecError
 from tfos_app.node.runtime import TRAINING_DATA, VALIDATION_DATA
 from tfos_app.runs.folder import RunFolder
-from tfos_app.runs.model_file import read_model_file
 from tfos_app.spec import Cluster, check_flag
 from tfos_app.topology import workers_of
 from tfos_app.training.recipe import BatchFunction, Columns, FitFunction, Recipe, Roles, detached
-
-
-@dataclass(frozen=True)
-class FitResult:
-    history: dict[str, list[Any]]
-    """As Keras's: each metric's value in each epoch, over all workers."""
-    model_path: str
-    run_dir: str
-    attempts: int
-    evaluations: dict[str, dict[str, Any]]
-    """The evaluator's scores, by checkpoint."""
-    _custom_objects: bytes = field(repr=False)
-
-    def load_model(self) -> Any:
-        """The trained Keras model. Its custom layers and losses need no registering."""
-        from tfos_app.training.scoring import PackedModel
-
-        objects = pickle.loads(self._custom_objects)
-        return PackedModel(read_model_file(self.model_path), objects, trusted=True).load()
 
 
 def fit(
