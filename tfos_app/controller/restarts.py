@@ -54,7 +54,8 @@ def _run_attempts(
 ) -> Outcome:
     call, number = fresh_name(), 1
     while True:
-        with Console(LogWriter(job.folder, f"{call}-attempt-{number}"), job.verbose) as console:
+        log = LogWriter(job.folder, f"{call}-attempt-{number}")
+        with Console(log, show_progress=job.is_fit and job.verbose) as console:
             try:
                 coordinator = Coordinator(job, number, lease_uri, console)
                 return Outcome(run_attempt(coordinator, launcher, sigterm), number)
