@@ -11,6 +11,7 @@ from tfos_app.spec import Cluster, Spark, Timeouts
 
 if TYPE_CHECKING:
     from tfos_app.api.fitting import fit
+    from tfos_app.api.publishing import publish
     from tfos_app.api.result import FitResult
     from tfos_app.api.running import RunResult, run
     from tfos_app.inference import evaluate, load_model, predict
@@ -34,6 +35,7 @@ __all__ = [
     "fit",
     "load_model",
     "predict",
+    "publish",
     "read_tfrecords",
     "run",
     "write_tfrecords",
@@ -48,6 +50,7 @@ _HOMES = {
     "fit": "api.fitting",
     "load_model": "inference",
     "predict": "inference",
+    "publish": "api.publishing",
     "read_tfrecords": "tfrecords",
     "run": "api.running",
     "write_tfrecords": "tfrecords",
