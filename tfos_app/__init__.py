@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from tfos_app.api.running import RunResult, run
     from tfos_app.inference import evaluate, load_model, predict
     from tfos_app.node.context import Context
+    from tfos_app.summaries.writer import SummaryWriter
     from tfos_app.tfrecords import read_tfrecords, write_tfrecords
 
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "Spark",
     "SpecError",
     "StorageError",
+    "SummaryWriter",
     "TfosError",
     "Timeouts",
     "evaluate",
@@ -46,6 +48,7 @@ _HOMES = {
     "Context": "node.context",
     "FitResult": "api.result",
     "RunResult": "api.running",
+    "SummaryWriter": "summaries.writer",
     "evaluate": "inference",
     "fit": "api.fitting",
     "load_model": "inference",

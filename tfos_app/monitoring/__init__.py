@@ -1,0 +1,1 @@
+"""Looking at a run from outside: its curves, its state and its logs."""
