@@ -2,9 +2,14 @@
 
 import pickle
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from tfos_app.api import tables
+from tfos_app.errors import SpecError
 from tfos_app.runs.model_file import read_model_file
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 @dataclass(frozen=True)
@@ -24,3 +29,19 @@ class FitResult:
 
         objects = pickle.loads(self._custom_objects)
         return PackedModel(read_model_file(self.model_path), objects, trusted=True).load()
+
+    def plot(self, *metrics: str) -> "Figure":
+        """A Matplotlib figure with a panel for each metric, or for those named, by epoch."""
+        try:
+            from tfos_app.api.curves import draw
+        except ModuleNotFoundError as error:
+            raise SpecError(f"plot() needs Matplotlib ({error}): pip install matplotlib") from None
+        return draw(self.history, metrics)
+
+    def _repr_html_(self) -> str:
+        facts = {"Model": self.model_path, "Run folder": self.run_dir, "Attempts": self.attempts}
+        return (
+            tables.of_facts(facts)
+            + tables.of_scores("epoch", tables.by_epoch(self.history))
+            + tables.of_scores("checkpoint", self.evaluations)
+        )
