@@ -49,6 +49,13 @@ def hdfs(monkeypatch):
 
 
 @pytest.fixture
+def s3():
+    """A fresh folder on the real S3 server, as a full URI. It is also there as obs://."""
+    fix = 'run eval "$(./build.sh services start s3)"'
+    return f"{required('TFOS_S3', os.environ.get('TFOS_S3'), fix)}/tests/{uuid.uuid4().hex}"
+
+
+@pytest.fixture
 def small_disk(tmp_path):
     """A real file system of 4 MB. Mounting it takes root."""
     (mount := tmp_path / "small").mkdir()

@@ -1,4 +1,4 @@
-"""Moves bytes to and from local disks, HDFS and other fsspec stores.
+"""Moves bytes to and from local disks, HDFS, S3, OBS and other fsspec stores.
 
 `resolve` turns what a user wrote into a resolved URI: "/a/b" or "scheme://authority/a/b", never
 percent-encoded. Every other function takes resolved URIs. A missing file raises

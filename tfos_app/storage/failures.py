@@ -6,12 +6,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tfos_app.errors import StorageError, TfosError
-from tfos_app.storage import progress
+from tfos_app.storage import progress, settings
 from tfos_app.storage.uris import is_local
 
 
 class StorageRefused(StorageError):
     """The store answered, and would give the same answer again."""
+
+
+class Diagnosed(OSError):
+    """From a store that knows its own errors. A `final` one would only repeat."""
+
+    def __init__(self, cause: str, fix: str, *, final: bool) -> None:
+        super().__init__(cause)
+        self.fix, self.final = fix, final
 
 
 _ACCESS = "Choose a place that this user may use, or have its owner grant access."
@@ -22,7 +30,7 @@ _LOGIN = "Log in with kinit, and check that HADOOP_CONF_DIR holds the cluster's 
 _DISKS = "Both paths must be on one disk. Copy the files instead."
 _REACH = (
     "Check that the store is up and that this host can reach it; "
-    "for HDFS, also check the address and HADOOP_CONF_DIR."
+    "also check the address and HADOOP_CONF_DIR for HDFS, or the endpoint for S3 and OBS."
 )
 
 _REMOTE_ERROR = re.compile(r'\w*RPCError\("[\w.$]*?(\w+)", "(.*?)(?:"\))?$', re.DOTALL)
@@ -73,7 +81,10 @@ def missing(uri: str) -> FileNotFoundError:
 
 
 def _explain(error: BaseException, action: str, uri: str) -> StorageError:
-    cause = _cause(error)
+    cause = settings.without_keys(_cause(error))
+    if isinstance(error, Diagnosed):
+        kind = StorageRefused if error.final else StorageError
+        return kind(f"Cannot {action} {uri}: {cause}. {error.fix}")
     refusal = _refusal(error, cause)
     default = "Check the disk and its mount." if is_local(uri) else _REACH
     fix = refusal or _match(_PASSING_BY_TEXT, cause) or default

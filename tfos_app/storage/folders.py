@@ -77,9 +77,9 @@ def move(src: str, dst: str) -> None:
     if dst.startswith(src.rstrip("/") + "/"):
         raise StorageRefused(f"Cannot move {src} into itself, to {dst}. Choose another place.")
     if src != dst:
-        make_dirs(parent(dst))
         with translated(f"move to {dst} from", src):
             store, path = locate(src)
+            store.prepare_folder(split(parent(dst)).path)
             store.rename(path, split(dst).path, replace=not source.is_dir)
 
 
@@ -87,10 +87,23 @@ def _children(uri: str) -> list[Entry]:
     with translated("list", uri):
         store, path = locate(uri)
         try:
-            return [_entry(join(uri, name), found) for name, found in sorted(store.children(path))]
+            children = sorted(store.children(path), key=lambda child: child[0])
         except FileNotFoundError:
             return []
+    return [_entry(_child(uri, name), found) for name, found in children]
+
+
+def _child(folder: str, name: str) -> str:
+    """An object store takes any key, and one such as "a/../../b" would lead out of its folder."""
+    if name in ("", ".", "..") or "/" in name or "\0" in name:
+        raise StorageRefused(
+            f"Cannot list {folder}: a key in it has the part {name!r}, which no path can name. "
+            "Rename or remove that key with the store's own tools."
+        )
+    return join(folder, name)
 
 
 def _entry(uri: str, status: Status) -> Entry:
-    return Entry(uri, basename(uri), 0 if status.is_dir else status.size, status.is_dir)
+    return Entry(
+        uri, basename(uri), 0 if status.is_dir else status.size, status.is_dir, status.modified_ms
+    )

@@ -1,5 +1,6 @@
 """Reads Hadoop's client settings from the folder where hdfs-native looks for them."""
 
+import functools
 import os
 import re
 from pathlib import Path
@@ -20,33 +21,40 @@ def folder() -> Path | None:
 
 def default_fs() -> str:
     """The value of fs.defaultFS, or "" if it has none."""
-    values = _settings()
-    value = values.get("fs.defaultFS") or values.get("fs.default.name", "")
-    return _VARIABLE.sub(lambda match: values.get(match[1], match[0]), value)
+    values = read()
+    return values.get("fs.defaultFS") or values.get("fs.default.name", "")
 
 
 def is_name_service(authority: str) -> bool:
     """Whether `authority` stands for a group of NameNodes, not for one host."""
-    return f"dfs.ha.namenodes.{authority}" in _settings()
+    return f"dfs.ha.namenodes.{authority}" in read()
 
 
-def _settings() -> dict[str, str]:
+def read() -> dict[str, str]:
     conf_dir = folder()
     if conf_dir is None:
         return {}
-    return _read(conf_dir / "core-site.xml") | _read(conf_dir / "hdfs-site.xml")
+    values = _read(conf_dir / "core-site.xml") | _read(conf_dir / "hdfs-site.xml")
+    return {
+        name: _VARIABLE.sub(lambda match: values.get(match[1], match[0]), text)
+        for name, text in values.items()
+    }
 
 
 def _read(file: Path) -> dict[str, str]:
     try:
-        root = ElementTree.parse(file).getroot()
+        return _parse(file.read_bytes())
     except FileNotFoundError:
         return {}
     except (OSError, ElementTree.ParseError) as error:
         raise SpecError(
             f"Cannot read {file}: {error}. Repair it, or point HADOOP_CONF_DIR at another folder."
         ) from error
+
+
+@functools.lru_cache(maxsize=8)
+def _parse(content: bytes) -> dict[str, str]:
     return {
         item.findtext("name", "").strip(): item.findtext("value", "").strip()
-        for item in root.iter("property")
+        for item in ElementTree.fromstring(content).iter("property")
     }

@@ -5,12 +5,13 @@ import posixpath
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import BinaryIO, cast
+from typing import Any, BinaryIO, cast
 
 from hdfs_native import Client, WriteOptions
 
 from tfos_app.errors import SpecError
 from tfos_app.storage import hadoop_conf
+from tfos_app.storage.renaming import RenamingStore
 from tfos_app.storage.store import Status
 
 _DEFAULT_PORT = 8020
@@ -21,7 +22,7 @@ _FAIL_FAST = {"dfs.client.failover.max.attempts": "1"}
 _reading_pids: set[int] = set()
 
 
-class HdfsStore:
+class HdfsStore(RenamingStore):
     def __init__(self, scheme: str, authority: str) -> None:
         # An executor runs as a service's account, and Spark acts there as the submitting user.
         if user := os.environ.get("SPARK_USER"):
@@ -29,12 +30,11 @@ class HdfsStore:
         self._client = Client(*client_arguments(scheme, authority))
 
     def status(self, path: str) -> Status:
-        found = self._client.get_file_info(path)
-        return Status(found.length, found.isdir)
+        return _status(self._client.get_file_info(path))
 
     def children(self, path: str) -> Iterator[tuple[str, Status]]:
         for found in self._client.list_status(path):
-            yield posixpath.basename(found.path), Status(found.length, found.isdir)
+            yield posixpath.basename(found.path), _status(found)
 
     def make_dirs(self, path: str) -> None:
         with _as_os_errors(path):
@@ -62,6 +62,14 @@ class HdfsStore:
         with _as_os_errors(path):
             # Not the Python wrapper, whose finalizer closes again and can block any thread.
             return cast(BinaryIO, self._client.inner.create(path, WriteOptions(overwrite=False)))
+
+    def set_modified(self, path: str, modified_ms: int) -> None:
+        # The client's access time is unsigned, and Hadoop reads this one as -1, or "unchanged".
+        self._client.set_times(path, modified_ms, 2**64 - 1)
+
+
+def _status(found: Any) -> Status:
+    return Status(found.length, found.isdir, found.modification_time)
 
 
 def client_arguments(scheme: str, authority: str) -> tuple[str, dict[str, str]]:

@@ -9,13 +9,14 @@ import stat
 from collections.abc import Iterator
 from typing import BinaryIO
 
+from tfos_app.storage.renaming import RenamingStore
 from tfos_app.storage.store import Status
 
 
-class LocalStore:
+class LocalStore(RenamingStore):
     def status(self, path: str) -> Status:
         found = os.stat(path)
-        return Status(found.st_size, stat.S_ISDIR(found.st_mode))
+        return Status(found.st_size, stat.S_ISDIR(found.st_mode), found.st_mtime_ns // 1_000_000)
 
     def children(self, path: str) -> Iterator[tuple[str, Status]]:
         for name in os.listdir(path):
@@ -58,6 +59,11 @@ class LocalStore:
 
     def create(self, path: str) -> BinaryIO:
         return _DurableFile(path, "x")
+
+    def set_modified(self, path: str, modified_ms: int) -> None:
+        # Some mounts keep no times, and `sync` then compares the content.
+        with contextlib.suppress(OSError):
+            os.utime(path, ns=(modified_ms * 1_000_000,) * 2)
 
 
 class _DurableFile(io.FileIO):

@@ -6,10 +6,11 @@ from typing import Any, BinaryIO, cast
 
 from fsspec.core import url_to_fs
 
+from tfos_app.storage.renaming import RenamingStore
 from tfos_app.storage.store import Status
 
 
-class FsspecStore:
+class FsspecStore(RenamingStore):
     def __init__(self, scheme: str, authority: str) -> None:
         self._root = f"{scheme}://{authority}"
         self._fs, _ = url_to_fs(f"{self._root}/", use_listings_cache=False)
@@ -46,6 +47,9 @@ class FsspecStore:
 
     def create(self, path: str) -> BinaryIO:
         return cast(BinaryIO, self._fs.open(self._root + path, "wb"))
+
+    def set_modified(self, path: str, modified_ms: int) -> None:
+        """fsspec has no call for it, so `sync` compares these files' content."""
 
     def _copy(self, src: str, dst: str) -> None:
         if not self.status(src).is_dir:

@@ -1,6 +1,8 @@
 """Tells `with_retries` that the call it watches is slow, not stuck."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 
 from tfos_app.errors import StorageError
@@ -30,3 +32,13 @@ watched: ContextVar[Progress] = ContextVar("storage progress")
 
 def current() -> Progress:
     return watched.get(None) or Progress()
+
+
+@contextmanager
+def unwatched() -> Iterator[None]:
+    """For cleaning up, which is no progress and must also happen after the deadline."""
+    token = watched.set(Progress())
+    try:
+        yield
+    finally:
+        watched.reset(token)

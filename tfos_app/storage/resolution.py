@@ -4,6 +4,7 @@ import os
 
 from tfos_app.errors import SpecError
 from tfos_app.storage import hadoop_conf
+from tfos_app.storage.s3 import profile
 from tfos_app.storage.schemes import HADOOP_SCHEMES, check_scheme
 from tfos_app.storage.uris import Parts, join, parse
 
@@ -52,6 +53,8 @@ def _qualify(parts: Parts, default_fs: str) -> str:
     check_scheme(parts.scheme)
     if not parts.authority:
         parts = parts._replace(authority=_default_authority(parts, default_fs))
+    if parts.scheme in profile.SCHEMES:
+        profile.check_bucket(parts.scheme, parts.authority)
     return parts.at(parts.path)
 
 

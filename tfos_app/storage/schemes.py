@@ -3,8 +3,9 @@
 import os
 
 from tfos_app.errors import SpecError
-from tfos_app.storage import hadoop_conf
+from tfos_app.storage import hadoop_conf, settings
 from tfos_app.storage.local import LocalStore
+from tfos_app.storage.s3 import profile
 from tfos_app.storage.store import Store
 from tfos_app.storage.uris import split
 
@@ -19,8 +20,7 @@ _retired: list[Store] = []
 def locate(uri: str) -> tuple[Store, str]:
     """The store of a resolved URI, and the path in it."""
     scheme, authority, path = split(uri)
-    settings = (hadoop_conf.folder(), os.environ.get("HADOOP_USER_NAME"))
-    key = (os.getpid(), scheme, authority, settings)
+    key = (os.getpid(), scheme, authority, _deciding_settings(scheme, authority))
     return _stores.get(key) or _stores.setdefault(key, _connect(scheme, authority)), path
 
 
@@ -31,7 +31,7 @@ def reconnect() -> None:
 
 
 def check_scheme(scheme: str) -> None:
-    if scheme in HADOOP_SCHEMES:
+    if scheme in HADOOP_SCHEMES or scheme in profile.SCHEMES:
         return
     import fsspec
 
@@ -39,11 +39,18 @@ def check_scheme(scheme: str) -> None:
         fsspec.get_filesystem_class(scheme)
     except ValueError:
         raise SpecError(
-            f"Unknown storage scheme {scheme}://. Use a local path or hdfs://, "
+            f"Unknown storage scheme {scheme}://. Use a local path, hdfs://, s3:// or obs://, "
             "or install the fsspec package that provides it."
         ) from None
     except ImportError as error:
         raise SpecError(f"The storage scheme {scheme}:// lacks a package: {error}") from None
+
+
+def _deciding_settings(scheme: str, authority: str) -> object:
+    """What a client is made from, so that a change of keys or of user takes effect."""
+    if scheme in profile.SCHEMES:
+        return profile.profile_of(scheme, authority, settings.current())
+    return hadoop_conf.folder(), os.environ.get("HADOOP_USER_NAME")
 
 
 def _connect(scheme: str, authority: str) -> Store:
@@ -54,6 +61,10 @@ def _connect(scheme: str, authority: str) -> Store:
         from tfos_app.storage.hdfs import HdfsStore
 
         return HdfsStore(scheme, authority)
+    if scheme in profile.SCHEMES:
+        from tfos_app.storage.s3.store import S3Store
+
+        return S3Store(authority, profile.profile_of(scheme, authority, settings.current()))
     check_scheme(scheme)
     from tfos_app.storage.other import FsspecStore
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, BinaryIO
 from tfos_app.errors import StorageError
 from tfos_app.storage import progress
 from tfos_app.storage.failures import translated
+from tfos_app.storage.store import Draft
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer, WriteableBuffer
@@ -18,9 +19,8 @@ CHUNK_BYTES = 1 << 20
 
 
 class _Stream(io.RawIOBase):
-    def __init__(self, inner: BinaryIO, uri: str) -> None:
+    def __init__(self, uri: str) -> None:
         self.name = uri
-        self._inner = inner
         self._position = 0
         # Kept from the opening thread, because pyarrow reads on threads of its own.
         self._progress = progress.current()
@@ -39,7 +39,8 @@ class Reader(_Stream):
     """Keeps its own position, because hdfs-native cannot seek past the end."""
 
     def __init__(self, inner: BinaryIO, uri: str) -> None:
-        super().__init__(inner, uri)
+        super().__init__(uri)
+        self._inner = inner
         inner.seek(0, os.SEEK_END)
         self._size = inner.tell()
 
@@ -84,10 +85,14 @@ class Reader(_Stream):
 
 
 class Writer(_Stream):
-    """Closing it leaves the file open, since wrappers such as TextIOWrapper close it early."""
+    """Closing it leaves the draft open, since wrappers such as TextIOWrapper close it early."""
 
     _failure: StorageError | None = None
-    _finishing = False
+    _is_published = False
+
+    def __init__(self, draft: Draft, uri: str, replace: bool) -> None:
+        super().__init__(uri)
+        self._draft, self._replace = draft, replace
 
     def writable(self) -> bool:
         return True
@@ -96,24 +101,31 @@ class Writer(_Stream):
         chunk = bytes(memoryview(data).cast("B")[:CHUNK_BYTES])
         try:
             with self._calling("write"):
-                count = self._inner.write(chunk)
+                count = self._draft.write(chunk)
         except StorageError as error:
             self._failure = error
             raise
         self._position += count
         return count
 
-    def finish(self) -> None:
+    def publish(self) -> bool:
+        """False if the name is taken and may not be replaced."""
         # The caller may have swallowed the error, and the file would then have a gap.
         if self._failure:
             raise self._failure
         with self._calling("write"):
-            self._finishing = True
-            self._inner.close()
+            try:
+                self._draft.publish()
+            except FileExistsError:
+                if self._replace:
+                    raise
+                return False
+            self._is_published = True
+        return True
 
-    def abort(self) -> None:
-        """Drops what is still buffered."""
+    def discard_unless_published(self) -> None:
+        """Also runs for an abandoned call, and never hides the first error."""
         self.close()
-        if not self._finishing:
-            with contextlib.suppress(OSError), translated("close", self.name):
-                self._inner.close()
+        if not self._is_published:
+            with contextlib.suppress(OSError), progress.unwatched(), translated("drop", self.name):
+                self._draft.discard()

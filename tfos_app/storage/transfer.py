@@ -1,11 +1,9 @@
 """Streams a file or a tree between the local disk and a store."""
 
 import shutil
-from collections import deque
-from contextvars import copy_context
 from pathlib import Path
-from threading import Thread
 
+from tfos_app.storage import threads
 from tfos_app.storage.content import open_read, open_write
 from tfos_app.storage.failures import missing
 from tfos_app.storage.folders import make_dirs, walk
@@ -13,7 +11,7 @@ from tfos_app.storage.streams import CHUNK_BYTES
 from tfos_app.storage.uris import join
 
 # Closing an HDFS file can take half a second, however small it is.
-_FILES_AT_ONCE = 8
+FILES_AT_ONCE = 8
 
 
 def upload(local: Path, uri: str) -> None:
@@ -38,35 +36,9 @@ def _copy(src: str, dst: str) -> None:
             make_dirs(target)
         else:
             files.append((entry.uri, target))
-    _copy_files(deque(files))
+    threads.for_each(lambda pair: copy_file(*pair), files, FILES_AT_ONCE)
 
 
-def _copy_files(pending: deque[tuple[str, str]]) -> None:
-    # Not a ThreadPoolExecutor: a thread stuck on a silent store would keep the process alive.
-    failures: list[BaseException] = []
-    threads = [
-        Thread(target=copy_context().run, args=(_drain, pending, failures), daemon=True)
-        for _ in range(min(len(pending), _FILES_AT_ONCE))
-    ]
-    try:
-        for thread in threads:
-            thread.start()
-        for thread in threads:
-            thread.join()
-    finally:
-        pending.clear()
-    if failures:
-        raise failures[0]
-
-
-def _drain(pending: deque[tuple[str, str]], failures: list[BaseException]) -> None:
-    while not failures:
-        try:
-            src, dst = pending.popleft()
-        except IndexError:
-            return
-        try:
-            with open_read(src) as source, open_write(dst) as sink:
-                shutil.copyfileobj(source, sink, CHUNK_BYTES)
-        except BaseException as error:
-            failures.append(error)
+def copy_file(src: str, dst: str) -> None:
+    with open_read(src) as source, open_write(dst) as sink:
+        shutil.copyfileobj(source, sink, CHUNK_BYTES)

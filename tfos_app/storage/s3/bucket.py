@@ -1,0 +1,167 @@
+"""Requests to one bucket: their form, their retries and their errors."""
+
+import errno
+import logging
+import random
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import botocore.session
+from botocore import exceptions, handlers
+from botocore.config import Config
+
+from tfos_app.storage import progress, settings
+from tfos_app.storage.failures import Diagnosed
+from tfos_app.storage.s3.profile import Profile
+
+Reply = dict[str, Any]
+
+_CONNECTIONS = 64
+_FIRST_PAUSE_S = 0.1
+_TRIES_IF_BUSY = 8
+_TRIES_IF_UNREACHABLE = 4
+_BROKEN_CONNECTION = (
+    exceptions.ConnectionError,
+    exceptions.HTTPClientError,
+    exceptions.IncompleteReadError,
+)
+_BUSY_CODES = {"ConditionalRequestConflict", "RequestTimeout", "SlowDown", "Throttling"}
+_KEYS = (
+    "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY (for obs://, OBS_ACCESS_KEY_ID and "
+    "OBS_SECRET_ACCESS_KEY), or Spark's fs.s3a or fs.obs keys, to ones that may list, read and "
+    "write there."
+)
+_FIXES = {
+    "NoSuchBucket": "Check the bucket's name and the endpoint, or create the bucket.",
+    "RequestTimeTooSkewed": "Set this host's clock.",
+    "KeyTooLongError": "Choose a shorter name.",
+}
+_jitter = random.SystemRandom()
+
+
+class Rejection(Diagnosed):
+    """A reply with an error status."""
+
+    def __init__(self, reply: Reply) -> None:
+        error = reply.get("Error", {})
+        self.status: int = reply["ResponseMetadata"].get("HTTPStatusCode", 500)
+        self.code: str = error.get("Code") or str(self.status)
+        self.is_busy = self.status != 501 and (
+            self.status in (408, 429) or self.status >= 500 or self.code in _BUSY_CODES
+        )
+        cause = f"{self.code}: {error.get('Message') or 'the store gave no reason'}"
+        if self.is_busy or self.code == "NoSuchUpload":
+            super().__init__(cause, "The store is busy or failing. Try again later.", final=False)
+        else:
+            is_denied = self.status in (401, 403) or "Token" in self.code
+            default = _KEYS if is_denied else "Check the endpoint, the region and the addressing."
+            super().__init__(cause, _FIXES.get(self.code, default), final=True)
+
+
+class Bucket:
+    def __init__(self, name: str, profile: Profile) -> None:
+        self.name = name
+        self.is_obs = profile.is_obs
+        self._client = _client(profile)
+
+    def call(self, operation: str, **arguments: Any) -> Reply:
+        """Retried here, since botocore would go on after the caller's deadline, and past no 429."""
+        tries = 0
+        while True:
+            progress.current().check()
+            tries += 1
+            try:
+                reply = self.call_once(operation, **arguments)
+            except Rejection as rejection:
+                if not rejection.is_busy or tries >= _TRIES_IF_BUSY:
+                    raise
+            except ConnectionError:
+                if tries >= _TRIES_IF_UNREACHABLE:
+                    raise
+            else:
+                progress.current().advance()
+                return reply
+            time.sleep(_FIRST_PAUSE_S * 2 ** (tries - 1) * _jitter.uniform(0.5, 1))
+
+    def call_once(self, operation: str, **arguments: Any) -> Reply:
+        """Also reads the reply's body, so that a break in it counts as a failed try."""
+        try:
+            reply: Reply = getattr(self._client, operation)(Bucket=self.name, **arguments)
+            if "Body" in reply:
+                reply["Body"] = reply["Body"].read()
+        except exceptions.ClientError as error:
+            rejection = Rejection(error.response)
+            if rejection.code in ("404", "NoSuchKey"):
+                raise FileNotFoundError(errno.ENOENT, "No such key") from None
+            raise rejection from None
+        except exceptions.SSLError as error:
+            fix = "Check the endpoint, or name your authority's certificate in AWS_CA_BUNDLE."
+            raise Diagnosed(str(error), fix, final="CERTIFICATE" in str(error)) from None
+        except _BROKEN_CONNECTION as error:
+            raise ConnectionError(str(error)) from None
+        except (exceptions.NoCredentialsError, exceptions.PartialCredentialsError):
+            raise Diagnosed("no keys were found", _KEYS, final=True) from None
+        return reply
+
+    def pages(self, prefix: str, **arguments: Any) -> Iterator[Reply]:
+        """OBS's parallel file systems have only the first version of the listing."""
+        operation = "list_objects" if self.is_obs else "list_objects_v2"
+        place: dict[str, str] = {}
+        while True:
+            page = self.call(operation, Prefix=prefix, **place, **arguments)
+            yield page
+            if not page.get("IsTruncated"):
+                return
+            place, last = _next_place(page, self.is_obs), place
+            if place == last:
+                raise OSError("the store keeps sending the same page of its listing")
+
+
+def _next_place(page: Reply, is_first_version: bool) -> dict[str, str]:
+    if not is_first_version:
+        return {"ContinuationToken": page["NextContinuationToken"]}
+    keys = [item["Key"] for item in page.get("Contents", ())]
+    prefixes = [item["Prefix"] for item in page.get("CommonPrefixes", ())]
+    return {"Marker": page.get("NextMarker") or max(keys + prefixes)}
+
+
+def _client(profile: Profile) -> Any:
+    config = Config(
+        signature_version="s3v4",
+        s3={"addressing_style": profile.addressing},
+        # OBS and many other stores refuse the trailing checksums that botocore sends by default.
+        # The signature still covers each body's SHA-256.
+        request_checksum_calculation="when_required",
+        response_checksum_validation="when_required",
+        retries={"total_max_attempts": 1, "mode": "standard"},
+        connect_timeout=10,
+        max_pool_connections=_CONNECTIONS,
+    )
+    access_key, secret_key, token = (key or None for key in profile.keys)
+    client = botocore.session.Session().create_client(
+        "s3",
+        region_name=profile.region or None,
+        endpoint_url=profile.endpoint or None,
+        verify=None if profile.verify_tls else False,
+        aws_access_key_id=access_key,
+        aws_secret_access_key=secret_key,
+        aws_session_token=token,
+        config=config,
+    )
+    if profile.is_obs:
+        # With encoded names, OBS's markers lead round in a circle.
+        client.meta.events.unregister(
+            "before-parameter-build.s3.ListObjects", handlers.set_list_objects_encoding_type_url
+        )
+    return client
+
+
+def _hide_keys(record: logging.LogRecord) -> bool:
+    record.msg, record.args = settings.without_keys(record.getMessage()), ()
+    return True
+
+
+# At the DEBUG level these print each request's headers, and each error's body.
+for _name in ("auth", "endpoint", "hooks", "parsers"):
+    logging.getLogger(f"botocore.{_name}").addFilter(_hide_keys)

@@ -1,0 +1,103 @@
+"""Where a store's address and keys come from, and how the driver's reach other processes."""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from tfos_app.storage import hadoop_conf
+
+T = TypeVar("T")
+
+HDFS_DRIVER = "TFOS_HDFS_DRIVER"
+KEY_VARIABLES = {
+    "aws": ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"),
+    "obs": ("OBS_ACCESS_KEY_ID", "OBS_SECRET_ACCESS_KEY", "OBS_SECURITY_TOKEN"),
+    "moxing": ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY", "SECURITY_TOKEN"),
+}
+KEY_OPTIONS = ("access.key", "secret.key", "session.token")
+OPTIONS = (
+    *KEY_OPTIONS,
+    "endpoint",
+    "endpoint.region",
+    "path.style.access",
+    "connection.ssl.enabled",
+)
+# Python and Java read this pattern alike.
+PROPERTY = rf"^fs\.(s3a|obs)\.(bucket\..+\.)?({'|'.join(map(re.escape, OPTIONS))})$"
+
+_KEY_NAMES = tuple(name for names in KEY_VARIABLES.values() for name in names)
+_VARIABLES = (
+    *_KEY_NAMES,
+    *("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_REGION", "AWS_DEFAULT_REGION"),
+    *("OBS_ENDPOINT", "S3_ENDPOINT", "S3_USE_HTTPS", "S3_VERIFY_SSL", "TFOS_S3_ADDRESSING"),
+    HDFS_DRIVER,
+)
+# A shorter one may well be an ordinary word.
+_SHORTEST_HIDDEN_KEY = 8
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Variables and Hadoop properties by name, one mapping for each place, the strongest first."""
+
+    places: tuple[Mapping[str, str], ...] = field(default=(), repr=False)
+
+    def first(self, *names: str) -> str:
+        return next((place[n] for place in self.places for n in names if n in place), "")
+
+    def keys(self) -> set[str]:
+        return {
+            value
+            for place in self.places
+            for name, value in place.items()
+            if name in _KEY_NAMES or name.endswith(KEY_OPTIONS)
+        }
+
+
+_from_driver = Settings()
+_from_spark: Mapping[str, str] = {}
+
+
+def current() -> Settings:
+    site = {name: text for name, text in hadoop_conf.read().items() if re.match(PROPERTY, name)}
+    variables = {name: os.environ.get(name, "") for name in _VARIABLES}
+    return Settings((*_from_driver.places, *map(_filled, (_from_spark, site, variables))))
+
+
+def adopt(settings: Settings) -> None:
+    """Puts the driver's settings before those of this process."""
+    global _from_driver
+    _from_driver = settings
+
+
+def use_spark(properties: Mapping[str, str]) -> None:
+    global _from_spark
+    _from_spark = properties
+
+
+def carried(task: Callable[..., T]) -> Callable[..., T]:
+    """`task`, made to use the settings of this process wherever it is unpickled and called."""
+    return _Carrier(current(), task).call
+
+
+def without_keys(text: str) -> str:
+    for key in sorted(current().keys(), key=len, reverse=True):
+        if len(key) >= _SHORTEST_HIDDEN_KEY:
+            text = text.replace(key, "<hidden>")
+    return text
+
+
+@dataclass(frozen=True)
+class _Carrier:
+    settings: Settings
+    task: Callable[..., Any]
+
+    def call(self, argument: Any) -> Any:
+        adopt(self.settings)
+        return self.task(argument)
+
+
+def _filled(values: Mapping[str, str]) -> dict[str, str]:
+    return {name: text.strip() for name, text in values.items() if text.strip()}
