@@ -11,12 +11,13 @@ Usage: ./build.sh COMMAND
 
   setup                        make .venv and install the library and its tools
   demo [ARGS]                  run `tfos demo ARGS`
-  test [--full] [PYTEST ARGS]  run the quick tests; with --full, start HDFS and run them all
+  test [--full] [PYTEST ARGS]  run the quick tests; with --full, start the services and run all
   faults [--count N]           inject 100 seeded faults, or N, into real runs
   lint                         run ruff, mypy and import-linter
   bench [ARGS]                 run `python -m benchmarks ARGS`
   services start hdfs          start a local HDFS, and print `export` lines for a shell
-  services stop [NAME...]      stop all services, or some: hdfs, namenode, datanode
+  services start s3            the same for an S3 server, which needs micromamba
+  services stop [NAME...]      stop all services, or some: hdfs, s3, namenode, datanode
   services status              list the daemons that are running
 END
 }
@@ -88,7 +89,7 @@ run_tests() {
     local exports
     RUNNING_BEFORE=$(services status)
     trap stop_new_daemons EXIT
-    exports=$(services start hdfs)
+    exports=$(services start hdfs s3)
     eval "$exports"
     python -m pytest -m "" "${@:2}"
 }
