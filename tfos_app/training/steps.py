@@ -11,6 +11,7 @@ from tfos_app.training import losses
 from tfos_app.training.all_reduce import AllReduce
 from tfos_app.training.anatomy import Anatomy, is_keras_own, with_autograph
 from tfos_app.training.inputs import Inputs, signature, tensors
+from tfos_app.training.one_thread import GraphFunction
 from tfos_app.training.updates import Packed, compiled, intercepting, weighted
 
 Step = Callable[[dict[str, Any], Any], Mapping[str, Any]]
@@ -24,8 +25,12 @@ class StepLoop:
         self._log_names = list(log_names)
         self._step = step
         indices = tf.TensorSpec([None], tf.int32)
-        self._loop = tf.function(self._loop_in_graph, autograph=False).get_concrete_function(
-            signature(sample), indices, indices, tf.TensorSpec([None], tf.float64)
+        self._loop = GraphFunction(
+            self._loop_in_graph,
+            signature(sample),
+            indices,
+            indices,
+            tf.TensorSpec([None], tf.float64),
         )
 
     def __call__(self, block: Batch, starts: Array, ends: Array, shares: Array) -> dict[str, float]:

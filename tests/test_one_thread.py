@@ -1,0 +1,53 @@
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tfos_app.training.one_thread import GraphFunction
+
+SCALAR = tf.TensorSpec([])
+
+
+@pytest.fixture(autouse=True)
+def one_core(monkeypatch):
+    monkeypatch.setenv("TF_NUM_INTRAOP_THREADS", "1")
+
+
+def thrice(step):
+    return lambda x: tf.while_loop(lambda n, _: n < 3, lambda n, x: (n + 1, step(x)), (0, x))[1]
+
+
+def away_from_zero(x):
+    return tf.cond(x > 0, lambda: x + 1, lambda: x - 1)
+
+
+def test_loops_and_branches_run_on_one_thread():
+    function = GraphFunction(thrice(away_from_zero), SCALAR)
+    assert function.on_one_thread
+    assert function(tf.constant(1.0)) == 4
+
+
+def test_a_function_that_was_traced_earlier_gets_the_usual_executor():
+    traced = tf.function(away_from_zero)
+    traced(tf.constant(1.0))
+    function = GraphFunction(thrice(traced), SCALAR)
+    assert not function.on_one_thread
+    assert function(tf.constant(-1.0)) == -4
+
+
+def test_the_gradient_of_a_recurrent_layer():
+    layer, x = keras.layers.LSTM(3), tf.ones((2, 5, 4))
+    layer.build(x.shape)
+
+    def gradient(x):
+        with tf.GradientTape() as tape:
+            y = layer(x)
+        return tape.gradient(y, layer.cell.kernel)
+
+    function = GraphFunction(gradient, tf.TensorSpec([None, 5, 4]))
+    np.testing.assert_allclose(function(x), gradient(x), atol=1e-6)
+
+
+def test_more_cores_keep_the_pool(monkeypatch):
+    monkeypatch.setenv("TF_NUM_INTRAOP_THREADS", "4")
+    assert not GraphFunction(away_from_zero, SCALAR).on_one_thread
