@@ -63,7 +63,7 @@ def disturbed(gate, moment, updates, disturb, train):
     return result
 
 
-def train(spark, gate, run_dir, cluster, **options):
+def train(spark, gate, run_dir, cluster, more_callbacks=(), **options):
     """A model with Dropout and BatchNormalization, and callbacks that keep state."""
     import keras
 
@@ -93,6 +93,7 @@ def train(spark, gate, run_dir, cluster, **options):
         keras.callbacks.LearningRateScheduler(lambda _, rate: rate * 0.9),
         keras.callbacks.ReduceLROnPlateau(patience=2, min_delta=10, factor=0.5),
         keras.callbacks.EarlyStopping(patience=99, min_delta=0.3, restore_best_weights=True),
+        *more_callbacks,
     ]
     settings = {"epochs": EPOCHS, "checkpoint_every_s": 0.001, "sync": True, "verbose": False}
     return tfos.fit(

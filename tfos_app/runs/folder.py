@@ -1,8 +1,10 @@
 """The one class that knows every path in a run folder."""
 
 import json
+import os
 import secrets
 import time
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -14,7 +16,8 @@ T = TypeVar("T")
 
 FORMAT = 1
 MODEL_FILE = "model.keras"
-_MANIFEST = "run.json"
+MANIFEST = "run.json"
+WITHOUT_SUMMARIES = ("checkpoints", "evaluations", "leases", "logs", "saved_model")
 _OURS = {"checkpoints", "evaluations", "metrics.json", MODEL_FILE, "result.json", "saved_model"}
 
 
@@ -42,6 +45,14 @@ class RunFolder:
     @property
     def logs(self) -> str:
         return storage.join(self.uri, "logs")
+
+    @property
+    def summaries(self) -> str:
+        return storage.join(self.uri, "summaries")
+
+    @property
+    def manifest(self) -> str:
+        return storage.join(self.uri, MANIFEST)
 
     @property
     def metrics(self) -> str:
@@ -91,25 +102,38 @@ class RunFolder:
     def is_used(self) -> bool:
         return not _OURS.isdisjoint(self.names_in(self.uri))
 
+    def identity(self) -> str:
+        """Differs for a new run in the same place. Older folders have only their place."""
+        found = (self.read_json(self.manifest) or {}).get("id")
+        if isinstance(found, str) and found.isalnum():
+            return found
+        return f"{zlib.crc32(os.fsencode(self.uri)):08x}"
+
+    def check_readable(self) -> None:
+        """For those who only look, and so make nothing."""
+        if not self.has(self.manifest):
+            state = f"has no {MANIFEST}" if self.has(self.uri) else "does not exist"
+            raise SpecError(f"{self.uri} {state}. Give the run_dir of a run.")
+        self._check_format(self.read_json(self.manifest))
+
     def open(self) -> None:
         """Makes the folder, or checks that it is a run folder that this release can read."""
-        manifest_uri = storage.join(self.uri, _MANIFEST)
         names = set(self.names_in(self.uri))
-        if _MANIFEST in names:
-            self._check_format(self.read_json(manifest_uri))
+        if MANIFEST in names:
+            self._check_format(self.read_json(self.manifest))
         elif names & _OURS:
             raise SpecError(
                 f"{self.uri} is not a run folder, and a run would overwrite its "
                 f"{min(names & _OURS)}. Choose another run_dir."
             )
         else:
-            self.write_json(manifest_uri, {"format": FORMAT})
+            self.write_json(self.manifest, {"format": FORMAT, "id": secrets.token_hex(4)})
 
     def _check_format(self, manifest: Any) -> None:
         found = manifest.get("format") if isinstance(manifest, dict) else None
         if not isinstance(found, int):
             raise SpecError(
-                f"the {_MANIFEST} in {self.uri} is damaged, or belongs to another program. "
+                f"the {MANIFEST} in {self.uri} is damaged, or belongs to another program. "
                 "Choose another run_dir."
             )
         if found > FORMAT:

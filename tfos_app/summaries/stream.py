@@ -10,7 +10,6 @@ from pathlib import Path
 from tfos_app import storage
 from tfos_app.errors import SpecError, StorageError
 from tfos_app.storage.failures import StorageRefused
-from tfos_app.summaries import events
 from tfos_app.summaries.backlog import PREFIX, Backlog, Limits, Part
 
 _PROBE_S = 2
@@ -71,6 +70,10 @@ class Stream:
     @property
     def is_flowing(self) -> bool:
         return self.failure is None and time.monotonic() - self._busy_since < _SLOWEST_UPLOAD_S
+
+    @property
+    def has_given_up(self) -> bool:
+        return self._ended and self.failure is not None
 
     def add(self, records: Iterable[bytes]) -> None:
         backlog, had_dropped = self._backlog, self._backlog.dropped
@@ -205,11 +208,6 @@ class Stream:
     def _stop_if_ended(self) -> None:
         if self._ended:
             raise _Abandoned
-
-
-def replayed(bookmark: Bookmark | None) -> list[bytes]:
-    """The records with which a stream that was rewound to `bookmark` begins."""
-    return events.whole_records(bookmark.tail) if bookmark else []
 
 
 def check_writable(uri: str, name: str) -> None:

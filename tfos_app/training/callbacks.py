@@ -14,6 +14,7 @@ _KEPT_STATE = {
     _builtin.ReduceLROnPlateau: ("wait", "best", "cooldown_counter"),
     _builtin.ModelCheckpoint: ("best", "_batches_seen_since_last_saving", "_last_batch_seen"),
     _builtin.SwapEMAWeights: ("_ema_weights_in_model",),
+    _builtin.TensorBoard: ("_global_train_batch", "_global_test_batch"),
 }
 _TRAIN_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
 _TEST_HOOKS = ("on_test_batch_begin", "on_test_batch_end")
@@ -36,9 +37,6 @@ class Callbacks:
         self.hooks._async_train = self.hooks._async_test = False
 
     def begin(self, saved: dict[str, Any] | None) -> None:
-        for callback in self._given:
-            if saved is not None and isinstance(callback, _builtin.CSVLogger):
-                callback.append = True
         self.hooks.on_train_begin()
         for key, (callback, _) in self._stateful().items():
             vars(callback).update((saved or {}).get(key, {}))

@@ -1,6 +1,7 @@
 """The chief's thread that commits checkpoints while training goes on."""
 
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -20,6 +21,7 @@ class CheckpointWriter:
         self._thread = ThreadPoolExecutor(1, "tfos-checkpoint")
         self._pending: list[Future[None]] = []
         self._metrics_at = time.monotonic()
+        self.before_commit: Callable[[], None] = lambda: None
 
     def submit(self, snapshot: dict[str, Any]) -> None:
         if self._runtime.cluster.evaluator:
@@ -39,6 +41,7 @@ class CheckpointWriter:
 
     def _commit(self, snapshot: dict[str, Any]) -> None:
         runtime, checkpoints, position = self._runtime, self._checkpoints, snapshot["position"]
+        self.before_commit()
         checkpoints.commit(
             name_of(position["updates"]),
             snapshot,

@@ -13,9 +13,11 @@ from tfos_app.runs.checkpoints import Checkpoints
 from tfos_app.runs.lease import check_held
 from tfos_app.training import ps_client, ps_server
 from tfos_app.training.all_reduce import AllReduce, Alone, Transport, connect_workers
+from tfos_app.training.curves import write_evaluation
 from tfos_app.training.export import custom_objects, export
 from tfos_app.training.fingerprint import require_same
 from tfos_app.training.recipe import FitFunction
+from tfos_app.training.recorder import recorder_for
 from tfos_app.training.rounds import combined
 from tfos_app.training.setup import Setup, set_up
 from tfos_app.training.snapshots import Position, Snapshots
@@ -56,15 +58,17 @@ def _work(setup: Setup, transport: Transport) -> dict[str, Any] | None:
     exchange = _exchange(setup, transport)
     result = runtime.link.gather(_stored_result(setup, position))[0]
     if result is None:
-        trainer = Trainer(setup, exchange, snapshots, position, use_xla)
-        trainer.train(saved["callbacks"] if saved else None)
+        with recorder_for(setup, position, saved) as recorder:
+            trainer = Trainer(setup, exchange, snapshots, recorder, position, use_xla)
+            trainer.train(saved["callbacks"] if saved else None)
+            if runtime.node.is_chief:
+                check_held(folder, runtime.lease_uri)
+                folder.remove(folder.result)
+                export(setup.model, recipe, runtime)
         result = {"updates": position.updates, "history": position.history, "xla": use_xla}
         if runtime.node.is_chief:
-            check_held(folder, runtime.lease_uri)
-            # The result goes last: while it is there, the model beside it is whole and current.
-            folder.remove(folder.result)
-            export(setup.model, recipe, runtime)
             folder.write_json(folder.metrics, position.history)
+            # The result goes last: while it is there, the model beside it is whole and current.
             folder.write_json(folder.result, result)
     if not runtime.node.is_chief:
         return None
@@ -133,4 +137,5 @@ def _score(setup: Setup, checkpoints: Checkpoints, name: str) -> None:
         return folder.write_json(folder.evaluation(name), {"error": str(error)})
     setup.state.load_weights(saved["weights"])
     logs = combined(setup.state, setup.validator.log_names, [setup.validator.score(setup.state)])
+    write_evaluation(folder, saved["position"]["updates"], logs)
     return folder.write_json(folder.evaluation(name), logs)

@@ -5,14 +5,18 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from tfos_app import session
 from tfos_app.errors import SpecError
 from tfos_app.spec import check_count, check_flag, check_seconds
+from tfos_app.storage.uris import parse
 
 if TYPE_CHECKING:
     from tfos_app.node.runtime import Runtime
 
 Columns = str | Sequence[str] | Mapping[str, str]
 BatchFunction = Callable[[dict[str, Any]], Mapping[str, Any]]
+
+_PATH_OF = {"CSVLogger": "filename", "ModelCheckpoint": "filepath", "TensorBoard": "log_dir"}
 
 
 def names_in(argument: str, columns: Columns | None) -> list[str]:
@@ -128,10 +132,20 @@ class FitFunction:
 
 
 def detached(callbacks: Any) -> list[Any]:
-    """Without the model that an earlier `fit` may have left on them."""
+    """Without the model that an earlier `fit` may have left on them, and with URIs resolved."""
     listed = callbacks if isinstance(callbacks, list | tuple) else filter(None, [callbacks])
     copies = [copy.copy(callback) for callback in listed]
     for callback in copies:
         if getattr(callback, "_model", None) is not None:
             callback._model = None
+        _resolve_path(callback)
     return copies
+
+
+def _resolve_path(callback: Any) -> None:
+    """A path with no scheme stays as it is, and means the chief's own disk, as in Keras."""
+    for kind in type(callback).__mro__:
+        if kind.__module__.startswith("keras.") and (name := _PATH_OF.get(kind.__name__)):
+            path = getattr(callback, name)
+            if not path or parse(path).scheme:
+                setattr(callback, name, session.resolve(session.active_session(), path))

@@ -7,8 +7,10 @@ from typing import Any
 import keras
 
 from tfos_app.control.messages import Progress
+from tfos_app.training import waits
 from tfos_app.training.all_reduce import AllReduce
 from tfos_app.training.callbacks import Callbacks
+from tfos_app.training.recorder import Recorder
 from tfos_app.training.rounds import Scores, combined, next_length
 from tfos_app.training.setup import Setup
 from tfos_app.training.snapshots import Position, Snapshots
@@ -27,6 +29,7 @@ class _Vote:
     """What a worker brings to the meeting after a round."""
 
     scores: Scores
+    effort: waits.Effort
     round_length: int
     checkpoint_due: bool
     terminating: bool
@@ -36,8 +39,16 @@ class Trainer:
     """All workers take the same path through this class, since each decision is agreed."""
 
     def __init__(
-        self, setup: Setup, exchange: AllReduce, snapshots: Snapshots, position: Position, xla: bool
+        self,
+        setup: Setup,
+        exchange: AllReduce,
+        snapshots: Snapshots,
+        recorder: Recorder,
+        position: Position,
+        xla: bool,
     ) -> None:
+        self._recorder = recorder
+        snapshots.writer.before_commit = recorder.await_files
         self._setup, self._exchange, self._snapshots = setup, exchange, snapshots
         self._recipe, self._model, self._state = setup.recipe, setup.model, setup.state
         self._link, self._is_chief = setup.runtime.link, setup.runtime.node.is_chief
@@ -60,6 +71,7 @@ class Trainer:
         self._model.stop_training = False
         self._callbacks.begin(callback_state)
         self._exchange.publish()
+        waits.restart()
         logs = {name: values[-1] for name, values in self._position.history.items()}
         # A run that was cut at max_steps still has its last epoch to close.
         while not self._position.is_finished(self._recipe) or self._has_open_epoch():
@@ -68,6 +80,7 @@ class Trainer:
         if isinstance(self._model.optimizer, keras.optimizers.Optimizer):
             self._model.optimizer.finalize_variable_values(self._model.trainable_weights)
         self._hooks.on_train_end(logs)
+        self._recorder.after_training()
 
     def _has_open_epoch(self) -> bool:
         return self._position.step > 0 and self._position.epoch < self._recipe.epochs
@@ -79,6 +92,8 @@ class Trainer:
             logs, checkpoint_due = self._run_round()
             if self._model.stop_training:
                 break
+            if self._steps_left():
+                self._recorder.within_epoch(logs)
             is_cut = position.step < self._steps and not self._steps_left()
             if is_cut or (checkpoint_due and self._steps_left()):
                 with self._exchange.paused(changing=False):
@@ -109,26 +124,30 @@ class Trainer:
             self._stepper.run(position.epoch, first, first + count)
         position.step += count
         position.updates += count
-        logs, checkpoint_due = self._meet(count, time.perf_counter() - began)
+        logs, checkpoint_due = self._meet(count, began)
         if watched and count:
             with self._exchange.paused(changing=True):
                 self._hooks.on_train_batch_end(position.step - 1, dict(logs))
             self._agree_on_stopping()
         return logs, checkpoint_due
 
-    def _meet(self, steps_run: int, seconds: float) -> tuple[Logs, bool]:
+    def _meet(self, steps_run: int, began: float) -> tuple[Logs, bool]:
+        seconds = time.perf_counter() - began
         self._snapshots.writer.raise_if_failed()
         rows = self._setup.rows
         rows_per_step = rows.share.rows // self._steps
+        offsets, step = self._stepper.schedule.offsets, self._position.step
         vote = _Vote(
             Scores(
                 values_of(self._state.metrics), self._stepper.last_logs, self._stepper.last_rows
             ),
+            waits.effort(int(offsets[step] - offsets[step - steps_run]), seconds),
             next_length(self._round_length, steps_run, seconds, rows.sample, rows_per_step),
             time.monotonic() - self._saved_at >= self._recipe.checkpoint_every_s,
             self._link.terminating,
         )
         votes = self._link.gather(vote)
+        self._recorder.count([vote.effort for vote in votes], time.perf_counter() - began)
         self._round_length = max(self._one_step_each(), min(v.round_length for v in votes))
         self._terminating = any(vote.terminating for vote in votes)
         logs = combined(self._state, self._setup.anatomy.log_names, [v.scores for v in votes])
@@ -139,7 +158,9 @@ class Trainer:
         position, dataset = self._position, self._setup.rows.share.dataset
         with self._exchange.paused(changing=self._callbacks.exist):
             self._state.average_statistics(self._link, dataset.rows_by_worker)
+            self._recorder.before_epoch_callbacks()
             logs = self._callbacks.end_epoch(position.epoch, logs | self._validate())
+            self._recorder.after_epoch(logs)
             self._agree_on_stopping()
             self._report(logs, epoch_done=True)
             # The checkpoint at a cut stays the newest, so that a larger max_steps goes on there.
@@ -164,7 +185,7 @@ class Trainer:
 
     def _checkpoint(self) -> None:
         extras = {"callbacks": self._callbacks.state(), "xla": self._xla}
-        extras["fingerprint"] = self._setup.fingerprint
+        extras |= {"fingerprint": self._setup.fingerprint, "records": self._recorder.state()}
         self._snapshots.save(self._state, self._position, extras)
         self._saved_at = time.monotonic()
 
