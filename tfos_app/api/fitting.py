@@ -10,6 +10,7 @@ from tfos_app.controller.job import Job
 from tfos_app.controller.pickling import pickle_for_nodes
 from tfos_app.controller.restarts import run_job
 from tfos_app.errors import SpecError
+from tfos_app.monitoring.board import board_during
 from tfos_app.node.runtime import TRAINING_DATA, VALIDATION_DATA
 from tfos_app.runs.folder import RunFolder
 from tfos_app.spec import Cluster, check_flag
@@ -44,12 +45,14 @@ def fit(
     checkpoint_every_s: float = 300,
     keep_checkpoints: int = 3,
     verbose: bool = True,
+    tensorboard: bool | int = False,
 ) -> FitResult:
     """Trains the compiled Keras 3 model that `build_model` returns, on the nodes of `cluster`.
 
     `data` and `validation` are each a DataFrame, an RDD, or a URI of TFRecord or Parquet files.
     `x` and `y` name a column, a list or a dict of columns. `batch_size` is the number of rows
-    behind one weight update. The same call with the same `run_dir` resumes.
+    behind one weight update. The same call with the same `run_dir` resumes. `tensorboard`, True or
+    a port, serves the run's curves for as long as it runs.
     """
     cluster = arguments.require_cluster(cluster)
     _check_mode(cluster, sync, validation)
@@ -80,7 +83,9 @@ def fit(
     # What `preprocess` reads is unknown, so it gets every column.
     columns = None if preprocess else recipe.roles.columns
     datasets = {TRAINING_DATA: data, VALIDATION_DATA: validation}
-    outcome = run_job(arguments.with_data(job, datasets, columns))
+    job = arguments.with_data(job, datasets, columns)
+    with board_during(folder.uri, tensorboard):
+        outcome = run_job(job)
     report = outcome.values[workers_of(cluster)[0].name]
     return FitResult(
         report["history"],

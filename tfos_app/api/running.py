@@ -10,6 +10,7 @@ from tfos_app.controller.job import Job
 from tfos_app.controller.pickling import pickle_for_nodes
 from tfos_app.controller.restarts import run_job
 from tfos_app.errors import SpecError
+from tfos_app.monitoring.board import board_during
 from tfos_app.node.context import Context, call_with_context
 from tfos_app.node.runtime import TRAINING_DATA
 from tfos_app.spec import Cluster
@@ -30,16 +31,20 @@ def run(
     cluster: Cluster | None = None,
     run_dir: arguments.PathLike | None = None,
     max_restarts: int = 0,
+    tensorboard: bool | int = False,
 ) -> RunResult:
     """Calls `fn(ctx)` on every node, in a fresh process with `TF_CONFIG` set.
 
     `data` is a DataFrame, an RDD, or a URI of TFRecord or Parquet files. Its rows are dealt to the
-    workers, which read them with `ctx.batches` or `ctx.dataset`.
+    workers, which read them with `ctx.batches` or `ctx.dataset`. `tensorboard`, True or a port,
+    serves the summaries that `fn` writes under `ctx.run_dir`, for as long as it runs.
     """
     cluster = arguments.require_cluster(cluster)
     if not callable(fn):
         raise SpecError(f"fn must be a function that takes ctx; got {fn!r}")
     function = pickle_for_nodes(partial(call_with_context, fn), {"fn": fn})
     job = Job(function, cluster, arguments.run_folder(run_dir, cluster), max_restarts)
-    outcome = run_job(arguments.with_data(job, {TRAINING_DATA: data}, columns=None))
+    job = arguments.with_data(job, {TRAINING_DATA: data}, columns=None)
+    with board_during(job.folder.uri, tensorboard):
+        outcome = run_job(job)
     return RunResult(outcome.values, job.folder.uri, outcome.attempts)

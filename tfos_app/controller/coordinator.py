@@ -10,11 +10,12 @@ from tfos_app.controller.job import Job
 from tfos_app.controller.members import Clock, Member
 from tfos_app.controller.switchboard import Closed, Event
 from tfos_app.errors import LaunchError, SpecError
+from tfos_app.runs.lease import Lease
 from tfos_app.topology import Node, nodes_of
 
 
 class Coordinator:
-    def __init__(self, job: Job, number: int, lease_uri: str, console: Console) -> None:
+    def __init__(self, job: Job, number: int, lease: Lease, console: Console) -> None:
         self.job = job
         self.number = number
         self.console = console
@@ -28,7 +29,8 @@ class Coordinator:
         self.ending = False
         self._by_node = {member.node: member for member in self.members}
         self._workers = self.members[: job.cluster.workers]
-        self._code = messages.Code(job.function, lease_uri)
+        self._code = messages.Code(job.function, lease.uri)
+        self._journal = lease.journal
         self._driver = hosts.this_host()
         self._hellos: dict[Node, messages.AgentHello] = {}
         self._gathering: dict[bool, dict[Node, bytes]] = {True: {}, False: {}}
@@ -88,6 +90,7 @@ class Coordinator:
             case messages.Gather():
                 self._gather(member, message)
             case messages.Progress():
+                self._journal.progress = vars(message)
                 self.console.progress(message)
             case messages.Notice(text):
                 self.console.warn(text)

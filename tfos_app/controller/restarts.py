@@ -42,30 +42,31 @@ def run_job(job: Job) -> Outcome:
                     f"{job.folder.uri} has been used, and resume=False. Choose another run_dir, "
                     "or leave resume on to continue that run."
                 )
-            return _run_attempts(job, launcher, lease.uri, sigterm)
+            return _run_attempts(job, launcher, lease, sigterm)
     finally:
         if sigterm.is_set():
             # The signal was only put off for the checkpoint; now it has its usual effect.
             os.kill(os.getpid(), signal.SIGTERM)
 
 
-def _run_attempts(
-    job: Job, launcher: Launcher, lease_uri: str, sigterm: threading.Event
-) -> Outcome:
+def _run_attempts(job: Job, launcher: Launcher, lease: Lease, sigterm: threading.Event) -> Outcome:
     call, number = fresh_name(), 1
     while True:
-        log = LogWriter(job.folder, f"{call}-attempt-{number}")
+        name = f"{call}-attempt-{number}"
+        lease.journal.begin_attempt(name)
+        log = LogWriter(job.folder, name)
         with Console(log, show_progress=job.is_fit and job.verbose) as console:
             try:
-                coordinator = Coordinator(job, number, lease_uri, console)
+                coordinator = Coordinator(job, number, lease, console)
                 return Outcome(run_attempt(coordinator, launcher, sigterm), number)
             except AttemptFailed as failure:
+                lease.journal.fail_attempt(failure.cause)
                 error = _job_failed(job, number, failure)
                 if number > job.max_restarts or not failure.may_pass or sigterm.is_set():
                     console.record(f"JobFailed: {error}")
                     raise error from None
                 console.warn(f"Restarting after {error}")
-        check_held(job.folder, lease_uri)
+        check_held(job.folder, lease.uri)
         try:
             launcher.await_replacements(sigterm)
         except LaunchError as shortage:

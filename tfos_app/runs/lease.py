@@ -1,7 +1,8 @@
 """The lock on a run folder: a numbered file that its holder keeps rewriting.
 
 The highest number holds the lock. Taking over means creating the next number, which only one
-contender can do. Expiry is judged by watching the file, so clocks need not agree.
+contender can do. Expiry is judged by watching the file, so clocks need not agree. The file also
+carries the holder's journal, which so stays fresh at no further cost.
 """
 
 import contextlib
@@ -19,6 +20,7 @@ import psutil
 from tfos_app import storage
 from tfos_app.errors import SpecError, StorageError
 from tfos_app.runs.folder import RunFolder
+from tfos_app.runs.journal import Journal
 
 _RENEWALS_PER_TERM = 12
 # A holder whose clock is this far behind ours would be taken for dead.
@@ -32,6 +34,7 @@ class Lease:
         self._ending = threading.Event()
         self._renewer = threading.Thread(target=self._renew, daemon=True, name="tfos-lease")
         self.uri = ""
+        self.journal = Journal()
 
     def __enter__(self) -> "Lease":
         previous = _newest(self._folder)
@@ -46,8 +49,12 @@ class Lease:
         return self
 
     def __exit__(
-        self, kind: type[BaseException] | None, error: object, trace: TracebackType | None
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
     ) -> None:
+        self.journal.end(error)
         self._ending.set()
         self._renewer.join(self._term_s / _RENEWALS_PER_TERM)
         self._write(released=True)
@@ -86,7 +93,7 @@ class Lease:
     def _record(self, released: bool = False) -> bytes:
         holder = {"host": socket.gethostname(), "pid": os.getpid(), "pid_space": _pid_space()}
         state = {"renewed_at": time.time(), "term_s": self._term_s, "released": released}
-        return json.dumps(holder | state).encode()
+        return json.dumps(holder | state | {"journal": self.journal.content()}).encode()
 
     def _refusal(self, holder: dict[str, Any]) -> SpecError:
         return SpecError(
@@ -104,9 +111,19 @@ def check_held(folder: RunFolder, lease_uri: str) -> None:
         )
 
 
-def _newest(folder: RunFolder) -> str | None:
+def all_leases(folder: RunFolder) -> list[str]:
+    """One URI for each call that has held the folder, oldest first."""
     names = [name for name in folder.names_in(folder.leases) if name[:-5].isdecimal()]
-    return storage.join(folder.leases, max(names)) if names else None
+    return [storage.join(folder.leases, name) for name in sorted(names)]
+
+
+def seems_held(record: dict[str, Any]) -> bool:
+    """A judgement at one look, for which the clocks must agree to within the term."""
+    return not _is_over(record) and bool(time.time() < record["renewed_at"] + record["term_s"])
+
+
+def _newest(folder: RunFolder) -> str | None:
+    return next(reversed(all_leases(folder)), None)
 
 
 def _is_over(record: dict[str, Any]) -> bool:

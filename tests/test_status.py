@@ -1,0 +1,133 @@
+"""`tfos status` and `tfos logs` tell what a run folder holds, and change nothing in it."""
+
+import json
+import math
+import os
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+import tfos_app as tfos
+from tests.processes import wait_until
+from tfos_app.cli import app
+from tfos_app.control.messages import Progress
+from tfos_app.monitoring.logs import Logs
+from tfos_app.runs.folder import RunFolder
+from tfos_app.runs.lease import Lease
+
+FIXTURE = Path(__file__).parent / "fixtures" / "run-v1"
+CAUSE = tfos.RootCause("raised", "worker:1", "host-7", "exit code 1", "  File 'a'\nValueError: 坏")
+
+
+def tfos_says(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).stdout
+
+
+def status(uri):
+    return json.loads(tfos_says("status", uri, "--json"), parse_constant=pytest.fail)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (opened := RunFolder(str(tmp_path), 5)).open()
+    return opened
+
+
+def test_a_folder_of_the_first_format():
+    before = sorted(FIXTURE.rglob("*"))
+    found = status(FIXTURE)
+    assert (found["state"], found["checkpoints"]) == ("finished", ["step-000000000005"])
+    assert found["history"] == json.loads((FIXTURE / "metrics.json").read_text())
+    assert found["model"] == str(FIXTURE / "model.keras")
+    assert ["2", "1.791", "0.4375"] in map(str.split, tfos_says("status", FIXTURE).splitlines())
+    assert tfos_says("logs", FIXTURE) == ""
+    assert sorted(FIXTURE.rglob("*")) == before
+
+
+def test_a_live_run_shows_its_attempts_and_progress(folder):
+    with Lease(folder, 1.2) as lease:
+        lease.journal.begin_attempt("a-attempt-1")
+        lease.journal.fail_attempt(CAUSE)
+        lease.journal.begin_attempt("a-attempt-2")
+        logs = {"loss": math.nan, "[red]f1": 0.5, "by_class": [0.1, 0.2]}
+        lease.journal.progress = vars(Progress(1, 5, 30, 60, logs))
+        found = wait_until(lambda: (now := status(folder.uri))["progress"] and now, "a renewal", 30)
+        text = tfos_says("status", folder.uri)
+    assert [attempt["state"] for attempt in found["attempts"]] == ["failed", "running"]
+    assert found["driver"]["pid"] == os.getpid()
+    assert found["progress"]["logs"] == {"loss": None, "[red]f1": 0.5}
+    assert "epoch 2/5, step 30/60  loss nan  [red]f1 0.5" in text
+    assert "worker:1 on host-7, exit code 1 ... ValueError: 坏" in text
+    assert status(folder.uri)["state"] == "finished"
+
+
+@pytest.mark.parametrize(
+    ("error", "state"),
+    [
+        (tfos.JobFailed("attempt 1 of 1", CAUSE), "failed"),
+        (tfos.LaunchError("no slots"), "failed"),
+        (tfos.JobFailed("", tfos.RootCause("terminated", "the driver", "", "SIGTERM")), "stopped"),
+        (KeyboardInterrupt(), "stopped"),
+        (tfos.SpecError("no such column"), "refused"),
+    ],
+)
+def test_how_a_call_ended_survives_a_later_one_that_is_refused(folder, error, state):
+    for raised in (error, tfos.SpecError("no such column")):
+        with suppress(type(raised)), Lease(folder, 5) as lease:
+            lease.journal.begin_attempt("a-attempt-1")
+            raise raised
+    found = status(folder.uri)
+    assert found["state"] == state and found["error"].startswith(type(error).__name__)
+    assert [attempt["state"] for attempt in found["attempts"]] == [state, "refused"]
+
+
+def test_a_driver_that_stopped_renewing_is_lost(folder):
+    with Lease(folder, 600) as lease:
+        lease.journal.begin_attempt("a-attempt-1")
+        record = json.loads(lease._record())
+        assert status(folder.uri)["state"] == "running"
+    folder.write_json(lease.uri, record | {"renewed_at": record["renewed_at"] - 601})
+    found = status(folder.uri)
+    assert found["state"] == found["attempts"][0]["state"] == "lost"
+
+
+def test_logs_come_in_order_and_can_be_narrowed(folder):
+    Path(folder.logs).mkdir()
+    with Lease(folder, 5) as lease:
+        for number in range(1, 12):
+            lease.journal.begin_attempt(f"a-attempt-{number}")
+            text = f"T [worker:1] {number}\nT [worker:10] \x1b[1m好\x1b]0;x\x07\nT Epoch [ps:0]\n"
+            Path(folder.logs, f"a-attempt-{number}-00000.log").write_text(text)
+    by_one = tfos_says("logs", folder.uri, "--node", "worker:1").splitlines()
+    assert by_one == [f"T [worker:1] {number}" for number in range(1, 12)]
+    by_all = tfos_says("logs", folder.uri, "--node", "worker", "--attempt", 1)
+    assert by_all == "T [worker:1] 1\nT [worker:10] 好\\x1b]0;x\\x07\n"
+    assert tfos_says("logs", folder.uri, "--tail", 1, "--follow") == "T Epoch [ps:0]\n"
+    with pytest.raises(tfos.SpecError, match=r"no attempt 12: .* records 11"):
+        tfos_says("logs", folder.uri, "--attempt", 12)
+    with pytest.raises(tfos.SpecError, match="such as worker:1"):
+        tfos_says("logs", folder.uri, "--node", "worker1")
+
+
+def test_following_logs_ends_with_the_run(folder):
+    Path(folder.logs).mkdir()
+    Path(folder.logs, "a-attempt-1-00000.log").write_text("first\n")
+    with ThreadPoolExecutor() as pool:
+        with Lease(folder, 600):
+            lines = Logs(folder, None, None).follow()
+            assert next(lines) == "first"
+            rest = pool.submit(list, lines)
+            Path(folder.logs, "a-attempt-1-00001.log").write_text("last\n")
+        assert rest.result(30) == ["last"]
+
+
+@pytest.mark.parametrize("command", ["status", "logs"])
+def test_a_folder_that_is_no_run_is_refused(tmp_path, command):
+    with pytest.raises(tfos.SpecError, match=r"has no run\.json"):
+        tfos_says(command, tmp_path)
+    with pytest.raises(tfos.SpecError, match="does not exist"):
+        tfos_says(command, tmp_path / "missing")
+    assert not list(tmp_path.iterdir())
