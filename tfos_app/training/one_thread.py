@@ -6,9 +6,11 @@ costs a third of a small model's step.
 
 import contextlib
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.ops import control_flow_util_v2
 
 _EXECUTOR = "SINGLE_THREADED_EXECUTOR"
 _LOW_LEVEL_CONTROL_FLOW = {"Switch", "Merge", "Enter", "Exit", "NextIteration"}
@@ -19,18 +21,24 @@ class GraphFunction:
 
     def __init__(self, function: Any, *signature: Any) -> None:
         self.on_one_thread = _has_one_core()
-        with self._executor():
+        with _keeping_loops_whole(self.on_one_thread):
             self._graph = tf.function(function, autograph=False).get_concrete_function(*signature)
         self.on_one_thread = self.on_one_thread and not _needs_usual_executor(self._graph)
 
     def __call__(self, *arguments: Any) -> Any:
-        with self._executor():
+        with tf.experimental.function_executor_type(_EXECUTOR if self.on_one_thread else ""):
             return self._graph(*arguments)
 
-    def _executor(self) -> Any:
-        if self.on_one_thread:
-            return tf.experimental.function_executor_type(_EXECUTOR)
-        return contextlib.nullcontext()
+
+@contextlib.contextmanager
+def _keeping_loops_whole(keep: bool) -> Iterator[None]:
+    """Tracing under the executor would do it too, but then no other could run the graph."""
+    before = control_flow_util_v2._DISABLE_LOWER_USING_SWITCH_MERGE
+    control_flow_util_v2._DISABLE_LOWER_USING_SWITCH_MERGE = keep or before
+    try:
+        yield
+    finally:
+        control_flow_util_v2._DISABLE_LOWER_USING_SWITCH_MERGE = before
 
 
 def _has_one_core() -> bool:
