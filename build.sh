@@ -15,6 +15,7 @@ Usage: ./build.sh COMMAND
   faults [--count N]           inject 100 seeded faults, or N, into real runs
   lint                         run ruff, mypy and import-linter
   bench [ARGS]                 run `python -m benchmarks ARGS`
+  pydoop                       build and install the optional HDFS driver pydoop
   services start hdfs          start a local HDFS, and print `export` lines for a shell
   services start s3            the same for an S3 server, which needs micromamba
   services stop [NAME...]      stop all services, or some: hdfs, s3, namenode, datanode
@@ -77,6 +78,10 @@ services() {
     bash "$ROOT/services/main.sh" "$@"
 }
 
+build_pydoop() {
+    bash "$ROOT/services/pydoop/build.sh"
+}
+
 stop_new_daemons() {
     local daemon
     for daemon in $(services status); do
@@ -87,6 +92,7 @@ stop_new_daemons() {
 run_tests() {
     [[ ${1:-} == --full ]] || exec python -m pytest "$@"
     local exports
+    build_pydoop
     RUNNING_BEFORE=$(services status)
     trap stop_new_daemons EXIT
     exports=$(services start hdfs s3)
@@ -112,6 +118,7 @@ case $command in
     faults) need_java; setup; cd "$ROOT"; exec python -m tests.faults "$@" ;;
     lint) setup; cd "$ROOT"; lint ;;
     bench) need_java; setup; cd "$ROOT"; exec python -m benchmarks "$@" ;;
+    pydoop) need_java; setup; build_pydoop ;;
     services)
         if [[ ${1:-} == start ]]; then need_java; setup; fi
         services "$@"

@@ -39,6 +39,9 @@ class Checkout:
         for name in ("build.sh", "pyproject.toml", "constraints.txt"):
             shutil.copy(REPO / name, self.root)
         (self.root / "services/hdfs/service.sh").write_text(SERVICE)
+        (self.root / "services/s3/service.sh").write_text(
+            SERVICE.replace("datanode namenode", "s3")
+        )
         self.bin.mkdir()
         for name in TOOLS.split():
             (self.bin / name).symlink_to(shutil.which(name))

@@ -24,9 +24,6 @@ _reading_pids: set[int] = set()
 
 class HdfsStore(RenamingStore):
     def __init__(self, scheme: str, authority: str) -> None:
-        # An executor runs as a service's account, and Spark acts there as the submitting user.
-        if user := os.environ.get("SPARK_USER"):
-            os.environ.setdefault("HADOOP_USER_NAME", user)
         self._client = Client(*client_arguments(scheme, authority))
 
     def status(self, path: str) -> Status:

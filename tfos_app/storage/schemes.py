@@ -50,7 +50,29 @@ def _deciding_settings(scheme: str, authority: str) -> object:
     """What a client is made from, so that a change of keys or of user takes effect."""
     if scheme in profile.SCHEMES:
         return profile.profile_of(scheme, authority, settings.current())
-    return hadoop_conf.folder(), os.environ.get("HADOOP_USER_NAME")
+    if scheme in HADOOP_SCHEMES:
+        return hadoop_conf.folder(), os.environ.get("HADOOP_USER_NAME"), _hdfs_driver()
+    return None
+
+
+def _hdfs_driver() -> str:
+    name = settings.current().first(settings.HDFS_DRIVER) or "hdfs-native"
+    if name not in ("hdfs-native", "pydoop"):
+        raise SpecError(f"{settings.HDFS_DRIVER} must be hdfs-native or pydoop; got {name!r}")
+    return name
+
+
+def _connect_hdfs(scheme: str, authority: str) -> Store:
+    from tfos_app.storage.hdfs import HdfsStore, client_arguments
+
+    # An executor runs as a service's account, and Spark acts there as the submitting user.
+    if user := os.environ.get("SPARK_USER"):
+        os.environ.setdefault("HADOOP_USER_NAME", user)
+    if _hdfs_driver() == "hdfs-native":
+        return HdfsStore(scheme, authority)
+    from tfos_app.storage.hdfs_pydoop import PydoopStore
+
+    return PydoopStore(client_arguments(scheme, authority)[0])
 
 
 def _connect(scheme: str, authority: str) -> Store:
@@ -58,9 +80,7 @@ def _connect(scheme: str, authority: str) -> Store:
     if not scheme:
         return LocalStore()
     if scheme in HADOOP_SCHEMES:
-        from tfos_app.storage.hdfs import HdfsStore
-
-        return HdfsStore(scheme, authority)
+        return _connect_hdfs(scheme, authority)
     if scheme in profile.SCHEMES:
         from tfos_app.storage.s3.store import S3Store
 

@@ -1,9 +1,12 @@
 """What a kind of store must provide. Atomic writes, errors and retries are built on top."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import BinaryIO, NamedTuple, Protocol
+
+_RECENT_MS = 2000
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,15 @@ class Status(NamedTuple):
     size: int
     is_dir: bool
     modified_ms: int | None = None
+
+
+def settled(modified_ms: int) -> int:
+    """For a time that is kept in whole seconds: itself, or an earlier one if it is recent.
+
+    The file may change again within that second, so its copy must not seem to be as new.
+    """
+    is_recent = abs(time.time() * 1000 - modified_ms) < _RECENT_MS
+    return modified_ms - _RECENT_MS if is_recent else modified_ms
 
 
 class Draft(Protocol):
