@@ -12,12 +12,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import tfos_app as tfos
 from tests.stores import LARGE, fresh_folder, in_fork, names
 from tfos_app import storage
 from tfos_app.errors import SpecError, StorageError
+from tfos_app.storage import mirror
 
 ODD_NAMES = ["a b", "a#b", "a?b=c", "100%", "a%20b", "*", "[ab]", "训练 数据", "x" * 255]
-SERVICES = [pytest.param(kind, marks=pytest.mark.full) for kind in ("hdfs", "s3", "obs")]
+SERVICES = [pytest.param(kind, marks=pytest.mark.full) for kind in ("hdfs", "pydoop", "s3", "obs")]
 on_real_stores = pytest.mark.parametrize("root", ["local", *SERVICES], indirect=True)
 
 
@@ -188,7 +190,75 @@ def test_a_file_is_no_folder_and_is_not_retried(root):
 
 
 @on_real_stores
-def test_a_forked_child_can_write(root):
+def test_a_forked_child_can_write_or_is_told_why_not(root):
+    def child():
+        if os.environ.get("TFOS_HDFS_DRIVER") == "pydoop":
+            with pytest.raises(SpecError, match="spawn"):
+                storage.exists(root)
+            os.environ["TFOS_HDFS_DRIVER"] = "hdfs-native"
+        storage.write_bytes(f"{root}/child", b"c")
+
     storage.write_bytes(f"{root}/parent", b"p")
-    assert in_fork(lambda: storage.write_bytes(f"{root}/child", b"c")) == 0
+    assert in_fork(child) == 0
     assert storage.read_bytes(f"{root}/child") == b"c"
+
+
+def test_over_a_thousand_names(root):
+    # Folders, since HDFS can take half a second to close a file.
+    folders = [f"{index:04d} 数#" for index in range(1010)]
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda name: storage.make_dirs(f"{root}/{name}"), folders))
+    storage.write_bytes(f"{root}/z", b"last")
+    assert names(root) == [*folders, "z"]
+    storage.remove(root)
+    assert not storage.exists(root)
+
+
+def test_a_file_of_several_parts(root):
+    with storage.open_write(root) as out:
+        for index in range(8):
+            out.write(bytes([index]) + LARGE)
+    with storage.open_read(root) as stream:
+        for index in (*range(8), 5, 1, 2):
+            stream.seek(index * (len(LARGE) + 1))
+            assert stream.read(len(LARGE) + 1) == bytes([index]) + LARGE
+
+
+@on_real_stores
+def test_a_file_that_is_being_replaced_is_always_there(root):
+    def rewrite():
+        for index in range(10):
+            storage.write_bytes(root, bytes([index]) * 1000)
+
+    storage.write_bytes(root, bytes(1000))
+    with ThreadPoolExecutor(1) as pool:
+        writing = pool.submit(rewrite)
+        while not writing.done():
+            assert storage.exists(root)
+        writing.result()
+    assert storage.read_bytes(root) == bytes([9]) * 1000
+
+
+def test_sync_there_and_back(root, tmp_path):
+    tree = tmp_path / "tree"
+    (tree / "empty").mkdir(parents=True)
+    for name in ODD_NAMES:
+        (tree / name).write_text(name)
+    assert len(tfos.sync(tree, root).copied) == len(ODD_NAMES)
+    assert len(tfos.sync(root, tmp_path / "back").copied) == len(ODD_NAMES)
+    assert tfos.sync(tree, root).copied == tfos.sync(root, tmp_path / "back").copied == ()
+    # The same size, and most likely the same second.
+    (tree / "a b").write_text("new")
+    assert tfos.sync(tree, root).copied == (f"{root}/a b",)
+    assert tfos.sync(root, tmp_path / "back").copied == (f"{tmp_path}/back/a b",)
+    assert names(str(tmp_path / "back")) == names(str(tree))
+    assert (tmp_path / "back/a b").read_text() == "new"
+
+
+@on_real_stores
+def test_sync_does_not_read_a_file_that_it_copied_before(root, tmp_path, monkeypatch):
+    (tmp_path / "f").write_bytes(b"old")
+    os.utime(tmp_path / "f", (1e9 + 0.25, 1e9 + 0.25))
+    tfos.sync(tmp_path / "f", root)
+    monkeypatch.setattr(mirror, "open_read", None)
+    assert tfos.sync(tmp_path / "f", root).skipped == 1

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from tfos_app.api.publishing import publish
     from tfos_app.api.result import FitResult
     from tfos_app.api.running import RunResult, run
+    from tfos_app.api.syncing import sync
     from tfos_app.inference import evaluate, load_model, predict
     from tfos_app.node.context import Context
     from tfos_app.summaries.writer import SummaryWriter
@@ -40,6 +41,7 @@ __all__ = [
     "publish",
     "read_tfrecords",
     "run",
+    "sync",
     "write_tfrecords",
 ]
 
@@ -56,6 +58,7 @@ _HOMES = {
     "publish": "api.publishing",
     "read_tfrecords": "tfrecords",
     "run": "api.running",
+    "sync": "api.syncing",
     "write_tfrecords": "tfrecords",
 }
 

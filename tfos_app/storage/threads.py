@@ -2,12 +2,15 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable
+from concurrent import futures
 from concurrent.futures import Future
 from contextvars import copy_context
 from threading import Thread
 from typing import TypeVar
 
 T = TypeVar("T")
+
+_WAIT_AFTER_INTERRUPT_S = 10
 
 
 def start(call: Callable[[], T]) -> Future[T]:
@@ -39,10 +42,12 @@ def for_each(action: Callable[[T], object], items: Iterable[T], at_once: int) ->
             except BaseException as error:
                 failures.append(error)
 
+    workers = [start(drain) for _ in range(min(len(pending), at_once))]
     try:
-        for worker in [start(drain) for _ in range(min(len(pending), at_once))]:
-            worker.result()
+        futures.wait(workers)
     finally:
+        # After Ctrl-C too, so that the caller does not clean up beneath a running call.
         pending.clear()
+        futures.wait(workers, _WAIT_AFTER_INTERRUPT_S)
     if failures:
         raise failures[0]

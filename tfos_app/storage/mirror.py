@@ -1,0 +1,148 @@
+"""Copies what is new or changed in a tree to another, on any store. It never deletes."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tfos_app.errors import SpecError, StorageError
+from tfos_app.storage import threads
+from tfos_app.storage.content import open_read, open_write
+from tfos_app.storage.failures import StorageRefused, translated
+from tfos_app.storage.folders import find, make_dirs, walk
+from tfos_app.storage.retries import with_retries
+from tfos_app.storage.schemes import locate
+from tfos_app.storage.store import Entry, settled
+from tfos_app.storage.streams import CHUNK_BYTES
+from tfos_app.storage.uris import is_local, join, parent, split
+
+
+@dataclass(frozen=True)
+class Pair:
+    source: Entry
+    target: str
+    old: Entry | None
+    """What is at the target now."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    files: list[Pair]
+    empty_folders: list[str]
+
+
+@dataclass(frozen=True)
+class Mirror:
+    at_once: int
+    timeout_s: float
+    dry_run: bool
+
+    def plan(self, src: str, dst: str) -> Plan:
+        """Lists both sides. Whatever cannot be copied safely is refused before any write."""
+        _refuse_overlap(src, dst)
+        sources = self._walk(src)
+        if not sources:
+            raise SpecError(f"{src} does not exist. Check the path.")
+        existing = self._walk(dst)
+        if not sources[src].is_dir and dst in existing and existing[dst].is_dir:
+            raise SpecError(f"{src} is a file and {dst} is a folder. Add the file's name to it.")
+        targets = {uri: join(dst, uri.removeprefix(src)) for uri in sources}
+        pairs = [Pair(sources[uri], to, existing.get(to)) for uri, to in targets.items()]
+        for pair in pairs:
+            _refuse_clash(pair, dst)
+        filled = {parent(uri) for uri in sources}
+        new_folders = [pair for pair in pairs if pair.source.is_dir and not pair.old]
+        return Plan(
+            [pair for pair in pairs if not pair.source.is_dir],
+            [pair.target for pair in new_folders if pair.source.uri not in filled],
+        )
+
+    def carry_out(self, plan: Plan, report: Callable[[Pair, int], None]) -> list[Pair]:
+        """Returns the files that it copied. `report` is told how far each one has come."""
+        copied: set[str] = set()
+
+        def update(pair: Pair) -> None:
+            what = f"copying {pair.source.uri}"
+            if with_retries(lambda: self._update(pair, report), what, self.timeout_s):
+                copied.add(pair.target)
+            report(pair, pair.source.size)
+
+        def make(folder: str) -> None:
+            with_retries(lambda: make_dirs(folder), f"making {folder}", self.timeout_s)
+
+        threads.for_each(make, [] if self.dry_run else plan.empty_folders, self.at_once)
+        threads.for_each(update, plan.files, self.at_once)
+        return [pair for pair in plan.files if pair.target in copied]
+
+    def _walk(self, uri: str) -> dict[str, Entry]:
+        entries: dict[str, Entry] = {}
+        for entry in with_retries(lambda: walk(uri), f"listing {uri}", self.timeout_s):
+            if entries.setdefault(entry.uri, entry) is not entry:
+                raise SpecError(f"{entry.uri} is both a file and a folder. Rename one of them.")
+        return entries
+
+    def _update(self, pair: Pair, report: Callable[[Pair, int], None]) -> bool:
+        try:
+            if _is_unchanged(pair):
+                return False
+            if not self.dry_run:
+                _copy(pair, report)
+        except FileNotFoundError as error:
+            if find(pair.source.uri):
+                raise StorageError(f"{error.filename} vanished while it was in use.") from None
+            return False  # removed since the listing, as a live run's old checkpoints are
+        return True
+
+
+def _refuse_overlap(src: str, dst: str) -> None:
+    first, second = sorted((_canonical(src), _canonical(dst)))
+    if second.startswith(first):
+        raise SpecError(f"{src} and {dst} overlap. Choose a destination outside the source.")
+
+
+def _canonical(uri: str) -> str:
+    real = os.path.realpath(uri) if is_local(uri) else uri
+    return (real.replace("s3a", "s3", 1) if split(uri).scheme == "s3a" else real).rstrip("/") + "/"
+
+
+def _refuse_clash(pair: Pair, dst: str) -> None:
+    if pair.old and pair.old.is_dir != pair.source.is_dir:
+        raise StorageRefused(
+            f"Cannot copy {pair.source.uri} to {pair.target}: one is a file and the other a "
+            "folder. Remove one of them, or choose another destination."
+        )
+    # A link to a file is replaced, but one to a folder would be written through.
+    if pair.source.is_dir and not _canonical(pair.target).startswith(_canonical(dst)):
+        raise StorageRefused(
+            f"Cannot copy into {pair.target}: it is a link to a place outside {dst}. "
+            "Remove the link, or choose another destination."
+        )
+
+
+def _is_unchanged(pair: Pair) -> bool:
+    if pair.old is None or pair.old.size != pair.source.size:
+        return False
+    if (modified_ms := pair.source.modified_ms) is not None:
+        with translated("look at", pair.target):
+            store, path = locate(pair.target)
+            if store.stamp(path) in (modified_ms, modified_ms // 1000 * 1000):
+                return True
+    return _have_same_content(pair.source.uri, pair.target)
+
+
+def _have_same_content(first: str, second: str) -> bool:
+    with open_read(first) as one, open_read(second) as other:
+        while (chunk := one.read(CHUNK_BYTES)) == other.read(CHUNK_BYTES):
+            if not chunk:
+                return True
+    return False
+
+
+def _copy(pair: Pair, report: Callable[[Pair, int], None]) -> None:
+    """The copy gets the time from the listing, so a later change shows at the next sync."""
+    stamp_ms = pair.source.modified_ms
+    if stamp_ms is not None and stamp_ms % 1000 == 0:
+        stamp_ms = settled(stamp_ms)
+    with open_read(pair.source.uri) as source, open_write(pair.target, stamp_ms=stamp_ms) as sink:
+        while chunk := source.read(CHUNK_BYTES):
+            sink.write(chunk)
+            report(pair, min(source.tell(), pair.source.size))
