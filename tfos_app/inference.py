@@ -1,31 +1,32 @@
-"""Using a trained model: `load_model`, `predict` and `evaluate`."""
+"""Using a trained model: `load_model`, `predict` and `evaluate`.
+
+Spark is imported only for data that is in Spark, so a host without it can load a model.
+"""
 
 import io
 import os
 import pickle
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import keras
 import pyarrow as pa
-from pyspark import RDD
-from pyspark.sql import DataFrame
-from pyspark.sql.pandas.types import from_arrow_type
-from pyspark.sql.types import StructField, StructType
 
 from tfos_app import session
 from tfos_app.errors import SpecError
 from tfos_app.feed.columns import from_arrow
 from tfos_app.feed.rows import batches_from_rows
 from tfos_app.feed.sources import file_batches, file_splits
-from tfos_app.frames import check_columns, select_plain
 from tfos_app.runs.model_file import read_model_file, read_preprocess
 from tfos_app.spec import check_count
 from tfos_app.task_errors import marking_errors, unmarking_errors
 from tfos_app.training.outputs import output_type, to_arrow
 from tfos_app.training.recipe import BatchFunction, Columns, Roles
 from tfos_app.training.scoring import PackedModel, Scorer
+
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame
 
 _DEFAULT_BATCH_SIZE = 1024
 
@@ -42,7 +43,7 @@ def load_model(
 
 def predict(
     model: Any,
-    df: DataFrame,
+    df: "DataFrame",
     *,
     x: Columns,
     output: str = "prediction",
@@ -50,12 +51,17 @@ def predict(
     custom_objects: Mapping[str, Any] | None = None,
     preprocess: BatchFunction | None = None,
     safe_mode: bool = True,
-) -> DataFrame:
+) -> "DataFrame":
     """`df` with the model's output as one more column. Lazy.
 
     `model` is a Keras model, or a URI as for `load_model`. The `preprocess` that a saved model was
     trained with is applied, unless another is given. Several outputs make a struct.
     """
+    from pyspark.sql.pandas.types import from_arrow_type
+    from pyspark.sql.types import StructField, StructType
+
+    from tfos_app.frames import check_columns
+
     if not hasattr(df, "mapInArrow"):
         raise SpecError(f"predict takes a DataFrame; got a {type(df).__name__}")
     if output in df.columns:
@@ -125,6 +131,10 @@ def _tallies(scorer: Scorer, data: Any, columns: Sequence[str] | None) -> list[A
     if isinstance(data, str | os.PathLike):
         splits = file_splits(_resolve(data), columns, readers=1)
         return list(scorer.tally(batch for s in splits for batch in file_batches(s, columns)))
+    from pyspark import RDD
+
+    from tfos_app.frames import check_columns, select_plain
+
     if isinstance(data, RDD):
         return data.mapPartitions(partial(_tally_rows, scorer, columns)).collect()
     if not hasattr(data, "mapInArrow"):

@@ -1,15 +1,21 @@
 """Finds the user's Spark session, and reads paths the way it does."""
 
 import os
+import re
 import sys
 from typing import TYPE_CHECKING, Any
 
 from tfos_app import storage
 from tfos_app.errors import SpecError
+from tfos_app.storage import settings
 from tfos_app.storage.uris import parse
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
+
+# How Hadoop names the source of a value that nobody chose, and of one not chosen for this session.
+_DEFAULT = re.compile(r"core-default\.xml|Set by Spark to default|from AWS_ENDPOINT_URL")
+_INHERITED = re.compile(r"-site\.xml|from AWS_")
 
 
 def active_session() -> "SparkSession | None":
@@ -27,9 +33,13 @@ def active_session() -> "SparkSession | None":
 
 
 def resolve(spark: "SparkSession | None", uri: str | os.PathLike[str]) -> str:
-    """The resolved URI that `uri` means to `spark`, or to this host if `spark` is None."""
+    """The resolved URI that `uri` means to `spark`, or to this host if `spark` is None.
+
+    From then on, storage also uses the session's settings for S3 and OBS.
+    """
     if spark is None:
         return storage.resolve(uri)
+    settings.use_spark(*(_connect_properties if _jvm(spark) is None else _store_properties)(spark))
     default_fs = _setting(spark, "fs.defaultFS", "file:///")
     return storage.resolve(uri, default_fs, _working_dir(spark, uri, default_fs))
 
@@ -55,6 +65,24 @@ def _setting(spark: "SparkSession", key: str, default: str) -> str:
         return found or default
     # Unlike the context's settings, these include what `spark.conf.set` has changed.
     return str(spark._jsparkSession.sessionState().newHadoopConf().getTrimmed(key, default))
+
+
+def _store_properties(spark: "SparkSession") -> tuple[dict[str, str], dict[str, str]]:
+    conf = spark._jsparkSession.sessionState().newHadoopConf()
+    chosen: dict[str, str] = {}
+    inherited: dict[str, str] = {}
+    for name, value in conf.getValByRegex(settings.PROPERTY).items():
+        source = " ".join(conf.getPropertySources(name) or ())
+        if not _DEFAULT.search(source):
+            (inherited if _INHERITED.search(source) else chosen)[name] = value
+    return chosen, inherited
+
+
+def _connect_properties(spark: "SparkSession") -> tuple[dict[str, str], dict[str, str]]:
+    """Before Spark 4 a client cannot list the names, so it misses those for one bucket."""
+    usual = [f"fs.{kind}.{option}" for kind in ("s3a", "obs") for option in settings.OPTIONS]
+    names = {name.removeprefix("spark.hadoop.") for name in getattr(spark.conf, "getAll", usual)}
+    return {n: _setting(spark, n, "") for n in names if re.match(settings.PROPERTY, n)}, {}
 
 
 def _working_dir(spark: "SparkSession", uri: object, default_fs: str) -> str | None:

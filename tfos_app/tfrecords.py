@@ -33,6 +33,7 @@ def read_tfrecords(spark: SparkSession, uri: str) -> DataFrame:
 
     from tfos_app.formats import tasks
     from tfos_app.session import resolve
+    from tfos_app.storage.settings import carried
 
     uri = resolve(spark, uri)
     splits = _tfrecord_splits(uri)
@@ -41,10 +42,11 @@ def read_tfrecords(spark: SparkSession, uri: str) -> DataFrame:
     by_size = sum(split.size for split in splits) // _PARTITION_BYTES
     partitions = min(len(splits), max(_FILE_PARTITIONS, by_size))
     indexes = spark.range(len(splits), numPartitions=partitions)
-    reports = indexes.mapInArrow(partial(tasks.survey_task, splits), tasks.REPORT_SCHEMA).collect()
+    survey = carried(partial(tasks.survey_task, splits))
+    reports = indexes.mapInArrow(survey, tasks.REPORT_SCHEMA).collect()
     schema = tasks.merge_surveys(uri, (row.report for row in reports))
     columns: StructType = from_arrow_schema(schema)
-    return indexes.mapInArrow(partial(tasks.read_task, splits, schema), columns)
+    return indexes.mapInArrow(carried(partial(tasks.read_task, splits, schema)), columns)
 
 
 def write_tfrecords(df: DataFrame, uri: str, *, overwrite: bool = False) -> None:
@@ -55,11 +57,12 @@ def write_tfrecords(df: DataFrame, uri: str, *, overwrite: bool = False) -> None
     from tfos_app.formats import tasks
     from tfos_app.formats.output import StagedOutput
     from tfos_app.session import resolve
+    from tfos_app.storage.settings import carried
 
     writable = _writable(df)
     uri = resolve(df.sparkSession, uri)
     with StagedOutput(uri, overwrite=overwrite) as output, unmarking_errors():
-        task = partial(tasks.write_task, output, df.columns)
+        task = carried(partial(tasks.write_task, output, df.columns))
         reports = writable.mapInArrow(task, tasks.REPORT_SCHEMA).collect()
         output.commit([row.report for row in reports])
 

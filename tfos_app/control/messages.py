@@ -1,11 +1,12 @@
 """What the controller, the agents and the node processes say to each other, in order of use."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tfos_app.control.channel import Secret
 from tfos_app.control.hosts import HostFacts
 from tfos_app.spec import Cluster
+from tfos_app.storage import settings
 from tfos_app.topology import Node
 
 
@@ -20,6 +21,8 @@ class Ticket:
     run_dir: str
     datasets: tuple[str, ...]
     is_fit: bool
+    stores: settings.Settings = field(default_factory=settings.current)
+    """The driver's endpoints and keys."""
 
     @property
     def beat_s(self) -> float:

@@ -13,11 +13,15 @@ from tfos_app.errors import SpecError
 from tfos_app.formats.example import encode_examples
 from tfos_app.formats.files import COMMIT_MARKER, bounded_slices
 from tfos_app.formats.tfrecord import frame_records
+from tfos_app.storage import threads
 
 SUCCESS_MARKER = "_SUCCESS"
 
 _PART = re.compile(r"part-\d+-[0-9a-f]{8}\.tfrecord")
 _STAGING = re.compile(r"_staging-[0-9a-f]{8}")
+_MOVES_AT_ONCE = 8
+
+_Move = tuple[str, str]
 
 log = logging.getLogger(__name__)
 
@@ -81,14 +85,18 @@ class StagedOutput:
         """Replaces the folder's files with these staged ones, or puts everything back."""
         old = check_output(self._uri, overwrite=self._overwrite)
         self._require_staged(parts)
-        moves = [(storage.join(self._uri, n), storage.join(self._staging, n)) for n in old]
-        digits = max(5, len(str(len(parts))))
-        for index, part in enumerate(parts):
-            name = f"part-{index:0{digits}}-{self._id}.tfrecord"
-            moves.append((storage.join(self._staging, part), storage.join(self._uri, name)))
         storage.write_bytes(storage.join(self._staging, "done"), b"")
-        moves.append((storage.join(self._staging, "done"), storage.join(self._uri, SUCCESS_MARKER)))
-        self._move_all(moves)
+        outgoing = [(storage.join(self._uri, n), storage.join(self._staging, n)) for n in old]
+        digits = max(5, len(str(len(parts))))
+        incoming = [
+            self._unstaging(part, f"part-{index:0{digits}}-{self._id}.tfrecord")
+            for index, part in enumerate(parts)
+        ]
+        last = self._unstaging("done", SUCCESS_MARKER)
+        self._move_all([outgoing[:1], outgoing[1:], incoming, [last]])
+
+    def _unstaging(self, staged: str, name: str) -> _Move:
+        return storage.join(self._staging, staged), storage.join(self._uri, name)
 
     def _require_staged(self, parts: Sequence[str]) -> None:
         if set(parts) - {entry.name for entry in storage.list_dir(self._staging)}:
@@ -97,17 +105,23 @@ class StagedOutput:
                 "Write to storage that they share, such as HDFS, and from one job at a time."
             )
 
-    def _move_all(self, moves: Sequence[tuple[str, str]]) -> None:
+    def _move_all(self, steps: Sequence[Sequence[_Move]]) -> None:
+        """The marker stops readers meanwhile, so no move needs to be atomic."""
         was_interrupted = storage.exists(self._marker)
         storage.write_bytes(self._marker, b"")
-        done = []
+        begun = []
+
+        def move(pair: _Move) -> None:
+            begun.append(pair)
+            storage.move(*pair)
+
         try:
-            for source, target in moves:
-                storage.move(source, target)
-                done.append((source, target))
+            for step in steps:
+                # On an object store each move is a copy inside the store, which takes a while.
+                threads.for_each(move, step, _MOVES_AT_ONCE)
         except BaseException:
-            for source, target in reversed(done):
-                storage.move(target, source)
+            for source, target in reversed(begun):
+                _undo_move(source, target)
             if not was_interrupted:
                 storage.remove(self._marker)
             raise
@@ -122,6 +136,14 @@ class StagedOutput:
             storage.remove(self._staging)
             if self._is_new and not storage.list_dir(self._uri):
                 storage.remove(self._uri)
+
+
+def _undo_move(source: str, target: str) -> None:
+    """A move that failed may have made its copy, or even have finished."""
+    if storage.exists(source):
+        storage.remove(target)
+    else:
+        storage.move(target, source)
 
 
 def _is_litter(name: str) -> bool:

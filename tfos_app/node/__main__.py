@@ -19,12 +19,14 @@ from tfos_app.node.process import STACKS_FILE, Briefing
 from tfos_app.node.reports import describe
 from tfos_app.node.runtime import Runtime
 from tfos_app.runs.folder import RunFolder
+from tfos_app.storage import settings
 from tfos_app.topology import cluster_spec, tf_config
 
 
 def main() -> None:
     briefing: Briefing = pickle.load(sys.stdin.buffer)
     _allow_stack_dumps(briefing)
+    settings.adopt(briefing.ticket.stores)
     link = Link(briefing.ticket, briefing.seat.node)
     if briefing.ticket.is_fit:
         signal.signal(signal.SIGTERM, lambda *_: link.note_sigterm())

@@ -18,6 +18,7 @@ from tfos_app.feed.deal import Parcel
 from tfos_app.node.intake import Intake, deal_files
 from tfos_app.node.process import NodeProcess, Seat
 from tfos_app.node.reports import describe
+from tfos_app.storage import settings
 from tfos_app.topology import Node
 
 # TensorFlow prints these on import, whatever its log level.
@@ -31,6 +32,7 @@ def host_nodes(
     ticket: Ticket, seats: Sequence[Seat], parcels: Iterable[tuple[Node, Parcel]]
 ) -> None:
     """Runs an agent for each seat until the attempt ends. A node's failure does not raise."""
+    settings.adopt(ticket.stores)
     with contextlib.ExitStack() as stack:
         agents = {seat.node: Agent(ticket, seat, stack) for seat in seats}
         stack.enter_context(on_sigterm(agents[seats[0].node].ask_to_terminate))
@@ -130,7 +132,8 @@ class Agent:
     def _relay_output(self) -> None:
         for lines in self._process.output():
             if lines := [line for line in lines if not _BANNER.search(line)]:
-                self._channel.try_send(messages.Output(lines))
+                text = settings.without_keys("\n".join(lines))
+                self._channel.try_send(messages.Output(text.split("\n")))
         self._channel.try_send(messages.Exited(self._process.wait()))
 
     def _beat(self) -> None:

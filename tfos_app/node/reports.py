@@ -4,6 +4,7 @@ import traceback
 from pathlib import Path
 
 from tfos_app.control.messages import Raised
+from tfos_app.storage.settings import without_keys
 
 _PACKAGE = str(Path(__file__).parent.parent)
 _LONGEST_TEXT = 50_000
@@ -18,6 +19,6 @@ def describe(error: BaseException) -> Raised:
     text = "".join(report.format()).removeprefix("Traceback (most recent call last):\n")
     return Raised(
         tuple(kind.__name__ for kind in type(error).__mro__),
-        str(error)[:_LONGEST_TEXT],
-        text[-_LONGEST_TEXT:].rstrip(),
+        without_keys(str(error))[:_LONGEST_TEXT],
+        without_keys(text)[-_LONGEST_TEXT:].rstrip(),
     )

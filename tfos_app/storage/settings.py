@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from tfos_app.errors import SpecError
 from tfos_app.storage import hadoop_conf
 
 T = TypeVar("T")
@@ -57,13 +58,18 @@ class Settings:
 
 
 _from_driver = Settings()
-_from_spark: Mapping[str, str] = {}
+_from_spark: tuple[Mapping[str, str], Mapping[str, str]] = ({}, {})
 
 
 def current() -> Settings:
-    site = {name: text for name, text in hadoop_conf.read().items() if re.match(PROPERTY, name)}
+    try:
+        site = {name: text for name, text in hadoop_conf.read().items() if re.match(PROPERTY, name)}
+    except SpecError:
+        # This also runs while another error is being reported. HDFS paths name the damaged file.
+        site = {}
     variables = {name: os.environ.get(name, "") for name in _VARIABLES}
-    return Settings((*_from_driver.places, *map(_filled, (_from_spark, site, variables))))
+    chosen, inherited = _from_spark
+    return Settings((*_from_driver.places, *map(_filled, (chosen, variables, inherited, site))))
 
 
 def adopt(settings: Settings) -> None:
@@ -72,9 +78,10 @@ def adopt(settings: Settings) -> None:
     _from_driver = settings
 
 
-def use_spark(properties: Mapping[str, str]) -> None:
+def use_spark(chosen: Mapping[str, str], inherited: Mapping[str, str]) -> None:
+    """As in Spark, a session's own properties beat variables, which beat Hadoop's files."""
     global _from_spark
-    _from_spark = properties
+    _from_spark = chosen, inherited
 
 
 def carried(task: Callable[..., T]) -> Callable[..., T]:

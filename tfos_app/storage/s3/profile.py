@@ -106,7 +106,8 @@ class _Lookup:
         if path_style or _has_no_subdomains(host):
             return "path"
         # Hadoop's connectors put the bucket in the host name, and Huawei's cloud demands it.
-        if path_style is False or is_obs or self.option("endpoint"):
+        is_hadoops = self.option("endpoint") == self._written_endpoint() != ""
+        if path_style is False or is_obs or is_hadoops:
             return "virtual"
         return "auto"
 
