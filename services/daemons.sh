@@ -93,3 +93,14 @@ need_maven() {
     apt-get update -qq
     DEBIAN_FRONTEND=noninteractive apt-get install -qqy --no-install-recommends maven
 }
+
+# install_from_conda FOLDER PACKAGE
+install_from_conda() {
+    command -v micromamba >/dev/null ||
+        die "$2 comes from conda-forge, and micromamba, which installs it, is missing." \
+            "Install micromamba, or put the program under $PWD/$1."
+    echo "Installing $2 from conda-forge."
+    rm -rf "$1"
+    micromamba create -qy -p "$PWD/$1" --override-channels -c conda-forge "$2" ||
+        die "micromamba could not install $2, for the reason above."
+}
