@@ -4,6 +4,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pyarrow as pa
 import pytest
 from hypothesis import given
@@ -132,3 +133,26 @@ def test_limits_and_mistakes_are_named():
         list(batches_from_rows([(1, 2)], ["y"]))
     with pytest.raises(SpecError, match="one row for each row: it got 3"):
         from_function("preprocess", {"x": np.zeros(2)}, 3, ["x"])
+
+
+@given(st.lists(rows, min_size=1, max_size=30), st.randoms())
+def test_a_spool_read_by_windows_gives_the_same_rows(partition, random):
+    order = np.array(random.choices(range(len(partition)), k=random.randrange(40)), np.int64)
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        (whole,) = shares_of([partition], 1, folder)
+        patch.setenv("CONTAINER_ID", "container_1_0001_01_000002")
+        patch.setattr("tfos_app.feed.spool._MOST_MAPPED_BYTES", 16)
+        (windowed,) = shares_of([partition], 1, folder)
+        assert read(windowed, order) == read(whole, order)
+
+
+@pytest.mark.parametrize("on_yarn", [False, True])
+def test_a_large_spool_does_not_count_against_a_container(tmp_path, monkeypatch, on_yarn):
+    if on_yarn:
+        monkeypatch.setenv("CONTAINER_ID", "container_1_0001_01_000002")
+    monkeypatch.setattr("tfos_app.feed.spool._MOST_MAPPED_BYTES", 1 << 20)
+    (share,) = shares_of([[{"blob": bytes(1 << 16)}] * 128], 1, tmp_path)
+    share.take(np.arange(share.rows))
+    maps = psutil.Process().memory_maps()
+    resident = sum(each.rss for each in maps if each.path.startswith(str(tmp_path)))
+    assert (resident < 1 << 20) == on_yarn

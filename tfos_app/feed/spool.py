@@ -2,6 +2,7 @@
 
 import math
 import mmap
+import os
 import pickle
 from collections import Counter
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from tfos_app.feed.columns import Array, Batch, ColumnType, Schema, aligned_empt
 from tfos_app.feed.deal import PIECE_SHIFT, Parcel
 
 _COPY_VALUES = 1 << 20
+_MOST_MAPPED_BYTES = 256 << 20
 
 
 @dataclass
@@ -104,19 +106,41 @@ class Spool:
         self.rows = written.summary.rows
         self.keys = written.keys.mapped()
         self.origins = written.origins.mapped()
+        self._maps = {name: _map(column.path) for name, column in written.columns.items()}
         self._columns = {
-            name: _reader(column, written.summary.schema[name], self.rows)
+            name: _reader(column, self._maps[name], written.summary.schema[name], self.rows)
             for name, column in written.columns.items()
         }
+        # YARN counts mapped pages as the container's memory, so there a large spool is read a
+        # window at a time, and let go of. The pages stay in the page cache.
+        counted = sum(map(len, self._maps.values())) if "CONTAINER_ID" in os.environ else 0
+        self._windows = 1 + counted // _MOST_MAPPED_BYTES
 
     def take(self, rows: Array) -> Batch:
         """Those rows, with integers as narrow as they are stored."""
-        return {name: _take(column, rows) for name, column in self._columns.items()}
+        if self._windows == 1:
+            return {name: _take(column, rows) for name, column in self._columns.items()}
+        windows = rows * self._windows // self.rows
+        groups = [np.flatnonzero(windows == window) for window in np.unique(windows)]
+        return {name: self._take_by_window(name, rows, groups) for name in self._columns}
+
+    def _take_by_window(self, name: str, rows: Array, groups: list[Array]) -> Array:
+        column = self._columns[name]
+        like = _take(column, rows[:0])
+        shape = (len(rows), *like.shape[1:])
+        taken = (
+            np.empty(shape, object) if like.dtype == object else aligned_empty(shape, like.dtype)
+        )
+        for group in groups:
+            taken[group] = _take(column, rows[group])
+            if isinstance(pages := self._maps[name], mmap.mmap):
+                pages.madvise(mmap.MADV_DONTNEED)
+        return taken
 
 
 class _TextReader:
-    def __init__(self, column: _Texts, kind: ColumnType) -> None:
-        self._data, self._offsets, self._kind = _map(column.path), column.offsets.mapped(), kind
+    def __init__(self, column: _Texts, data: mmap.mmap | bytes, kind: ColumnType) -> None:
+        self._data, self._offsets, self._kind = data, column.offsets.mapped(), kind
 
     def take(self, rows: Array) -> Array:
         width = math.prod(self._kind.shape)
@@ -127,10 +151,12 @@ class _TextReader:
         return np.array(values, object).reshape(len(rows), *self._kind.shape)
 
 
-def _reader(column: _Numbers | _Texts, kind: ColumnType, rows: int) -> Array | _TextReader:
+def _reader(
+    column: _Numbers | _Texts, data: mmap.mmap | bytes, kind: ColumnType, rows: int
+) -> Array | _TextReader:
     if isinstance(column, _Texts):
-        return _TextReader(column, kind)
-    return column.mapped().reshape(rows, *kind.shape)
+        return _TextReader(column, data, kind)
+    return np.frombuffer(data, column.dtype or np.int64).reshape(rows, *kind.shape)
 
 
 def _take(column: Array | _TextReader, rows: Array) -> Array:
