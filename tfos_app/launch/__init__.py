@@ -8,6 +8,9 @@ from tfos_app.control.messages import Ticket
 from tfos_app.feed.sources import SparkSource
 from tfos_app.spec import Cluster
 
+ADD_EXECUTORS = "spark.tfos.addExecutors"
+"""Where this Spark property is true, a cluster asks YARN for the executors that it lacks."""
+
 
 class Launch(Protocol):
     """The agents of one attempt."""

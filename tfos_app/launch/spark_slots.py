@@ -5,10 +5,12 @@ import re
 import threading
 import time
 from dataclasses import dataclass
+from typing import Any
 
 from pyspark import SparkContext
 
 from tfos_app.errors import LaunchError, SpecError
+from tfos_app.launch import ADD_EXECUTORS
 from tfos_app.spec import Cluster, Timeouts
 from tfos_app.topology import Node, nodes_of, workers_of
 
@@ -45,6 +47,8 @@ def plan(context: SparkContext, cluster: Cluster) -> Plan:
 def check_slots(context: SparkContext, cluster: Cluster, layout: Plan) -> None:
     needed = len(layout.nodes_by_task)
     promised = _slots(context) if layout.is_local else _promised_slots(context)
+    if promised is not None and promised < needed and _may_add_executors(context):
+        promised = _request_slots(context, needed)
     if promised is not None and max(promised, _slots(context)) < needed:
         raise _too_few(needed, max(promised, _slots(context)), layout)
     if layout.barrier:
@@ -114,8 +118,24 @@ def _promised_slots(context: SparkContext) -> int | None:
     return executors * (cores // task_cpus) or None
 
 
+def _may_add_executors(context: SparkContext) -> bool:
+    return context.master == "yarn" and _is_on(context, ADD_EXECUTORS) and not _is_dynamic(context)
+
+
+def _request_slots(context: SparkContext, needed: int) -> int:
+    each = _number(context, "spark.executor.cores", 1) // _number(context, "spark.task.cpus", 1)
+    jvm: Any = context._jvm
+    # A total, so that asking again for a second cluster adds nothing.
+    context._jsc.sc().requestTotalExecutors(-(-needed // each), 0, jvm.PythonUtils.toScalaMap({}))
+    return needed
+
+
 def _is_dynamic(context: SparkContext) -> bool:
-    return context.getConf().get("spark.dynamicAllocation.enabled", "").strip().lower() == "true"
+    return _is_on(context, "spark.dynamicAllocation.enabled")
+
+
+def _is_on(context: SparkContext, key: str) -> bool:
+    return context.getConf().get(key, "").strip().lower() == "true"
 
 
 def _number(context: SparkContext, key: str, default: int) -> int:

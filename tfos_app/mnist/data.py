@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import zipfile
 import zlib
@@ -51,7 +52,9 @@ def load_split(uri: str, split: SplitName) -> Digits:
 def load_source(spark: SparkSession, source: str) -> dict[SplitName, Digits]:
     """Both splits. A path with no scheme that Spark's file system lacks may be on this disk."""
     uri = resolve(spark, source)
-    if not storage.exists(uri) and Path(source).exists():
+    # What YARN unpacks from --archives is a link in the container's folder, and comes first.
+    is_unpacked = "CONTAINER_ID" in os.environ and Path(source).is_symlink()
+    if Path(source).exists() and (is_unpacked or not storage.exists(uri)):
         uri = resolve(spark, f"file://{Path(source).absolute()}")
     return {split: load_split(uri, split) for split in SPLITS}
 

@@ -1,0 +1,64 @@
+"""Small text files that people write: Spark's properties and pip's requirements."""
+
+import codecs
+import re
+from pathlib import Path
+
+import javaproperties
+
+from tfos_app.errors import SpecError
+
+MOST_BYTES = 1 << 20
+_PROPERTY_NAME = re.compile(r"spark\.\S+")
+
+
+def read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MOST_BYTES + 1)
+    except OSError as error:
+        raise SpecError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    if len(data) > MOST_BYTES:
+        raise SpecError(f"{path} is larger than the limit of 1 MB. Is it the right file?")
+    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if is_wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise SpecError(f"{path}, line {line}, is not UTF-8. Save the file as UTF-8.") from None
+    if "\0" in text:
+        raise SpecError(f"{path} is not text, or is UTF-16 with no mark. Save the file as UTF-8.")
+    return text
+
+
+def read_properties(path: Path, *, strict: bool = True) -> dict[str, str]:
+    """`strict` refuses the names that Spark would skip with only a warning."""
+    # Text pasted from a web page has no-break spaces where it was aligned.
+    text = re.sub(r"(?m)^[ \t\xa0]*([^\s=:]*)[ \t\xa0]*\xa0[ \t\xa0]*", r"\1 ", read_text(path))
+    properties, line = {}, 1
+    try:
+        for element in javaproperties.parse(text):
+            if isinstance(element, javaproperties.KeyValue):
+                if strict:
+                    _check_name(element.key, f"{path}, line {line}")
+                properties[element.key] = element.value.strip()
+            line += len(re.findall(r"\r\n?|\n", element.source))
+    except javaproperties.InvalidUEscapeError as error:
+        raise SpecError(f"{path}, line {line}: {error}. Write a backslash as \\\\.") from None
+    return properties
+
+
+def parse_setting(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise SpecError(f"--conf takes KEY=VALUE; got {text!r}")
+    _check_name(name, "--conf")
+    return name, value
+
+
+def _check_name(name: str, place: str) -> None:
+    if not _PROPERTY_NAME.fullmatch(name):
+        raise SpecError(
+            f"{place}: {name!r} is not a Spark property, whose names start with 'spark.' in lower "
+            "case. Put spark.hadoop. before one of Hadoop's, and # before a comment."
+        )

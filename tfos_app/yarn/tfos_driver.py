@@ -1,0 +1,93 @@
+"""The driver's program in cluster mode: runs the job, and sends its output to `tfos submit`.
+
+Usage: tfos_driver.py REPORTS JOB.py ARGS..., each escaped. It runs on the archive's copy of the
+library, which may be older than the submitter's, so it needs only `storage`.
+"""
+
+import codecs
+import contextlib
+import itertools
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from typing import IO, TextIO
+from urllib.parse import quote, unquote
+
+from tfos_app import storage
+from tfos_app.errors import TfosError
+
+_PAUSE_S = 1.0
+_LAST_REPORT_S = 30
+_MOST_UNSENT_PIECES = 256
+
+
+def escape(word: str) -> str:
+    """YARN expands {{NAME}} and <LOG_DIR> in arguments, and its shell runs what is in backticks."""
+    return quote(word, safe="/:=,@+ ", errors="surrogateescape")
+
+
+class Reporter:
+    """Writes numbered files, ATTEMPT-NUMBER.json, since not every store can append."""
+
+    def __init__(self, folder: str) -> None:
+        # As in container_e17_1410901177871_0001_01_000005.
+        self._attempt = int(os.environ.get("CONTAINER_ID", "1_1").split("_")[-2])
+        self._folder, self._numbers = folder, itertools.count()
+        self._unsent: list[tuple[int, str]] = []
+        self._lock = threading.Lock()
+
+    def copy(self, pipe: IO[bytes], to: TextIO) -> None:
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        while data := os.read(pipe.fileno(), 1 << 16):
+            to.buffer.write(data)
+            to.buffer.flush()
+            with self._lock:
+                self._unsent.append((to.fileno(), decoder.decode(data)))
+
+    def send(self, status: int | None, patience_s: float, *, always: bool) -> None:
+        with self._lock:
+            output, self._unsent = self._unsent, []
+        if not output and not always:
+            return
+        name = f"{self._attempt:04d}-{next(self._numbers):09d}.json"
+        report = json.dumps({"attempt": self._attempt, "output": output, "status": status}).encode()
+        try:
+            uri = storage.join(self._folder, name)
+            storage.with_retries(lambda: storage.write_bytes(uri, report), "reporting", patience_s)
+        except TfosError:
+            # The job goes on, and the container's log has all of it.
+            with self._lock:
+                self._unsent[:0] = output[-_MOST_UNSENT_PIECES:]
+
+
+def main() -> int:
+    folder, *command = (unquote(word, errors="surrogateescape") for word in sys.argv[1:])
+    reporter, pipe = Reporter(folder), subprocess.PIPE
+    job = subprocess.Popen([sys.executable, "-u", *command], stdout=pipe, stderr=pipe)
+    # YARN signals the whole process group, and the job may be writing its checkpoint.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    copiers = [
+        threading.Thread(target=reporter.copy, args=pair, daemon=True)
+        for pair in ((job.stdout, sys.stdout), (job.stderr, sys.stderr))
+    ]
+    for copier in copiers:
+        copier.start()
+    reporter.send(None, _LAST_REPORT_S, always=True)
+    while job.poll() is None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            job.wait(_PAUSE_S)
+        reporter.send(None, _LAST_REPORT_S, always=False)
+    deadline = time.monotonic() + _PAUSE_S
+    for copier in copiers:
+        copier.join(max(0, deadline - time.monotonic()))
+    status = job.returncode if job.returncode >= 0 else 128 - job.returncode
+    reporter.send(status, _LAST_REPORT_S, always=True)
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())
