@@ -7,6 +7,8 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.eager import context
 
+from tfos_app.training.waits import FOR_PEERS
+
 _JOB = "worker"
 _GROUP_KEY = 1
 # An instance key keeps the shape of its first use, so a gather has one for each power of two.
@@ -36,12 +38,18 @@ class Collective:
         context.context().ensure_initialized()
 
     def sum(self, flat: Any) -> Any:
+        return FOR_PEERS.around([flat], lambda: self._sum(flat))
+
+    def gather(self, rows: Any) -> Any:
+        return FOR_PEERS.around([rows], lambda: self._gather(rows))
+
+    def _sum(self, flat: Any) -> Any:
         with tf.device(self._device):
             return tf.raw_ops.CollectiveReduceV2(
                 **self._arguments(flat, next(self._keys)), merge_op="Add", final_op="Id"
             )
 
-    def gather(self, rows: Any) -> Any:
+    def _gather(self, rows: Any) -> Any:
         with tf.device(self._device):
             count = tf.shape(rows)[:1]
             counts = tf.raw_ops.CollectiveGatherV2(**self._arguments(count, next(self._keys)))

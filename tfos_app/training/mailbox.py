@@ -5,6 +5,7 @@ import ctypes
 import math
 import os
 import threading
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ import tensorflow as tf
 from tfos_app.feed.columns import ALIGNMENT, Array, aligned_empty
 from tfos_app.node.intake import PeerLost
 from tfos_app.training.regions import Region
+from tfos_app.training.waits import FOR_PEERS
 
 _THREAD_ID = tf.TensorSpec([], tf.int64)
 # The usual executor would wake other threads of the pool for each update.
@@ -114,10 +116,13 @@ def call_all(mailboxes: Sequence[Mailbox], gradients: Sequence[Any]) -> list[Any
     """In a graph: posts to every ps before it waits for any. The replies come as one list."""
 
     def exchange(*arrays: Array) -> list[Array]:
+        began = time.perf_counter()
         mailboxes[0].lend_core()
         for mailbox, array in zip(mailboxes, arrays, strict=True):
             mailbox.post(array)
-        return [value for mailbox in mailboxes for value in mailbox.collect()]
+        replies = [value for mailbox in mailboxes for value in mailbox.collect()]
+        FOR_PEERS.seconds += time.perf_counter() - began
+        return replies
 
     specs = [spec for mailbox in mailboxes for spec in mailbox.reply_specs]
     values = tf.numpy_function(exchange, gradients, [spec.dtype for spec in specs], stateful=True)

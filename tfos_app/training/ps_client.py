@@ -15,6 +15,7 @@ from tfos_app.training.ps_server import Announcement
 from tfos_app.training.rpc_pieces import Client
 from tfos_app.training.state import ModelState
 from tfos_app.training.updates import Packed, Update
+from tfos_app.training.waits import FOR_PEERS
 
 
 class ParameterServers(AllReduce):
@@ -58,7 +59,7 @@ class ParameterServers(AllReduce):
             gradients = update.unpack(packed)
             split = {n: p.pack(gradients) if len(parts) > 1 else packed for n, p in parts.items()}
             if not mailboxes:
-                return self._fetch(f"push{index}", wanted, split)
+                return FOR_PEERS.around(packed, lambda: self._fetch(f"push{index}", wanted, split))
             values = call_all(mailboxes, [part[0] for part in split.values()])
             placement.write([v for variables in wanted.values() for v in variables], *values)
             return values[:1]
@@ -69,7 +70,7 @@ class ParameterServers(AllReduce):
                 applied = self.transport.sum(tf.identity(tf.zeros([1])))
             if not self._node.is_chief:
                 with tf.control_dependencies([applied]):
-                    self._fetch(f"pull{index}", wanted)
+                    FOR_PEERS.around([], lambda: self._fetch(f"pull{index}", wanted))
 
         return push_sum if self._sync else push
 

@@ -11,6 +11,7 @@ import tensorflow as tf
 from tfos_app.feed.columns import Array, aligned_empty
 from tfos_app.node.link import Link
 from tfos_app.training.regions import Region
+from tfos_app.training.waits import FOR_PEERS
 
 _SLOT_BYTES = 4 << 20
 # A cache line each, so that one worker's writes do not slow another's polling.
@@ -81,6 +82,7 @@ class SharedMemory:
                 os.sched_yield()  # hands over the core, if the peer shares it
             else:
                 time.sleep(min(waited / 20, _LONGEST_NAP_S))
+        FOR_PEERS.seconds += time.perf_counter() - began
 
 
 def attach(link: Link, rank: int, workers: int) -> SharedMemory | None:

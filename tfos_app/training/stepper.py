@@ -1,5 +1,7 @@
 """Runs any span of an epoch's updates on one worker."""
 
+import time
+
 import keras
 import numpy as np
 
@@ -11,6 +13,7 @@ from tfos_app.training.anatomy import requested_xla
 from tfos_app.training.setup import Setup
 from tfos_app.training.state import preserving
 from tfos_app.training.steps import StepLoop, beyond_metrics, training_step
+from tfos_app.training.waits import FOR_DATA
 
 
 class Stepper:
@@ -44,7 +47,9 @@ class Stepper:
     def _run_with_rows(self, epoch: int, steps: Array) -> None:
         starts, ends = self.schedule.offsets[steps], self.schedule.offsets[steps + 1]
         self.last_rows = int(ends[-1] - starts[-1])
+        began = time.perf_counter()
         block = self._setup.rows.block(self._order_of(epoch), starts, ends, epoch)
+        FOR_DATA.seconds += time.perf_counter() - began
         with self._setup.runtime.link.awaiting_peers():
             self.last_logs = self._loop(
                 block, starts - starts[0], ends - starts[0], self.schedule.shares[steps]

@@ -1,9 +1,12 @@
 """Where this worker's time goes. A process is one worker, so the stopwatches are global."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import tensorflow as tf
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,8 @@ class Effort:
 
 
 class Stopwatch:
+    """Python code adds to `seconds`, and a graph uses `around`."""
+
     def __init__(self) -> None:
         self.seconds = 0.0
         self._in_graph: Any = None
@@ -30,17 +35,18 @@ class Stopwatch:
             self._in_graph.assign(0.0)
         return seconds
 
-    def start_after(self, inputs: list[Any]) -> Any:
-        """In a graph: the moment at which `inputs` are ready, for `stop_after`."""
-        with tf.device("CPU:0"), tf.control_dependencies(inputs):
-            return tf.timestamp()
-
-    def stop_after(self, outputs: list[Any], began: Any) -> None:
+    def around(self, inputs: list[Any], operation: Callable[[], T]) -> T:
+        """Counts from when `inputs` are ready. It adds four operations, so is for the network."""
         if self._in_graph is None:
             with tf.init_scope(), tf.device("CPU:0"):
                 self._in_graph = tf.Variable(0.0, dtype=tf.float64, trainable=False)
-        with tf.device("CPU:0"), tf.control_dependencies(outputs):
+        with tf.device("CPU:0"), tf.control_dependencies(inputs):
+            began = tf.timestamp()
+        with tf.control_dependencies([began]):
+            outputs = operation()
+        with tf.device("CPU:0"), tf.control_dependencies(tf.nest.flatten(outputs)):
             self._in_graph.assign_add(tf.timestamp() - began, read_value=False)
+        return outputs
 
 
 FOR_DATA = Stopwatch()
