@@ -1,5 +1,10 @@
 """Spark sessions for tests. A process has one at a time, so equal requests share it."""
 
+import re
+import subprocess
+import sys
+from pathlib import Path
+
 from pyspark.sql import SparkSession
 
 BASE = {
@@ -29,3 +34,14 @@ def stop():
         for key in conf:
             system.clearProperty(key)
         _current.clear()
+
+
+def older_spark():
+    """A folder with the oldest pyspark that is supported, to put first on PYTHONPATH."""
+    root = Path(__file__).parents[1]
+    pin = re.search("pyspark==.*", (root / "tests/oldest-constraints.txt").read_text())[0]
+    folder = root / ".build" / pin.replace("==", "-")
+    if not (folder / "pyspark").exists():
+        command = [sys.executable, "-m", "pip", "install", "--quiet", "--target", folder, pin]
+        subprocess.run(command, check=True, timeout=900)
+    return folder

@@ -1,0 +1,36 @@
+"""The core tests again, on Spark 3.5."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.drivers import ROOT
+from tests.sessions import older_spark
+
+CORE = [
+    "tests/test_session.py",
+    "tests/test_tfrecords.py",
+    "tests/test_inference.py",
+    "tests/test_run.py",
+    "tests/test_fit.py::test_a_convolutional_model_on_data_sorted_by_label",
+    "tests/test_equivalence.py::test_uneven_and_empty_partitions",
+]
+
+
+@pytest.mark.full
+@pytest.mark.timeout(1500)
+def test_the_core_tests_pass():
+    env = os.environ | {"PYTHONPATH": str(older_spark())}
+    env.pop("SPARK_HOME", None)
+
+    def python(*words):
+        done = subprocess.run(
+            [sys.executable, *words], cwd=ROOT, env=env, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-2000:]
+        return done.stdout
+
+    assert python("-c", "import pyspark; print(pyspark.__version__)").startswith("3.5.")
+    print(python("-m", "pytest", "-q", "-p", "no:cacheprovider", *CORE))
