@@ -15,10 +15,13 @@ Usage: ./build.sh COMMAND
   faults [--count N]           inject 100 seeded faults, or N, into real runs
   lint                         run ruff, mypy and import-linter
   bench [ARGS]                 run `python -m benchmarks ARGS`
+  pack [ARGS]                  run `tfos pack ARGS`, which makes the archive for YARN
   pydoop                       build and install the optional HDFS driver pydoop
   services start hdfs          start a local HDFS, and print `export` lines for a shell
   services start s3            the same for an S3 server, which needs micromamba
-  services stop [NAME...]      stop all services, or some: hdfs, s3, namenode, datanode
+  services start yarn          the same for HDFS and YARN
+  services start secure        the same for HDFS and YARN with Kerberos, which needs micromamba
+  services stop [NAME...]      stop all services, or some, or one daemon such as namenode
   services status              list the daemons that are running
 END
 }
@@ -118,6 +121,7 @@ case $command in
     faults) need_java; setup; cd "$ROOT"; exec python -m tests.faults "$@" ;;
     lint) setup; cd "$ROOT"; lint ;;
     bench) need_java; setup; cd "$ROOT"; exec python -m benchmarks "$@" ;;
+    pack) setup; exec tfos pack "$@" ;;
     pydoop) need_java; setup; build_pydoop ;;
     services)
         if [[ ${1:-} == start ]]; then need_java; setup; fi
