@@ -1,6 +1,7 @@
 """The notebook in jobs/, in a real kernel, which is then used as a person would use it."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -26,6 +27,16 @@ class Hold(keras.callbacks.Callback):
 HELD_FIT = """
 held = tfos.fit(build_model, train, x="image", y="label", epochs=4, batch_size=100,
                 cluster=tfos.Cluster(2), callbacks=[Hold()], run_dir=f"{WORK}/held")
+"""
+ENDLESS_WRITE = """
+import time
+
+def endless(batches):
+    open(f"{WORK}/began", "w").close()
+    time.sleep(3600)
+    yield from batches
+
+tfos.write_tfrecords(spark.range(2).mapInArrow(endless, "id long"), f"{WORK}/endless")
 """
 
 
@@ -160,6 +171,22 @@ def test_interrupted_and_rerun_cells_leave_the_session_usable(kernel, executed):
     assert "Epoch 3/4" in resumed and "Epoch 2/4" not in resumed
     assert kernel.run("print(int(held.load_model().optimizer.iterations))").printed == "120\n"
     assert kernel.run("print(spark.sparkContext.applicationId)").printed == application
+
+
+@pytest.mark.full
+def test_an_interrupted_write_leaves_no_job_on_the_cores(kernel, executed):
+    began = Path(kernel.run("print(WORK, end='')").printed) / "began"
+
+    def interrupt():
+        processes.wait_until(began.exists, "a task")
+        kernel.manager.interrupt_kernel()
+
+    with ThreadPoolExecutor() as pool:
+        pool.submit(interrupt)
+        assert kernel.attempt(ENDLESS_WRITE).errors
+    jobs = "print(len(spark.sparkContext.statusTracker().getActiveJobsIds()))"
+    processes.wait_until(lambda: kernel.run(jobs).printed == "0\n", "the job to end", 60)
+    assert not began.with_name("endless").exists()
 
 
 @pytest.mark.full

@@ -136,12 +136,12 @@ def _tallies(scorer: Scorer, data: Any, columns: Sequence[str] | None) -> list[A
     from tfos_app.frames import check_columns, select_plain
 
     if isinstance(data, RDD):
-        return data.mapPartitions(partial(_tally_rows, scorer, columns)).collect()
+        return session.collect(data.mapPartitions(partial(_tally_rows, scorer, columns)))
     if not hasattr(data, "mapInArrow"):
         raise SpecError(f"data must be a DataFrame, an RDD or a URI; got a {type(data).__name__}")
     check_columns(data, columns := columns or data.columns)
     task = partial(_tally_arrow, scorer, columns)
-    rows = select_plain(data, columns).mapInArrow(task, "tally binary").collect()
+    rows = session.collect(select_plain(data, columns).mapInArrow(task, "tally binary"))
     return [pickle.loads(row.tally) for row in rows]
 
 

@@ -1,8 +1,10 @@
 """Finds the user's Spark session, and reads paths the way it does."""
 
+import contextlib
 import os
 import re
 import sys
+import uuid
 from typing import TYPE_CHECKING, Any
 
 from tfos_app import storage
@@ -42,6 +44,25 @@ def resolve(spark: "SparkSession | None", uri: str | os.PathLike[str]) -> str:
     settings.use_spark(*(_connect_properties if _jvm(spark) is None else _store_properties)(spark))
     default_fs = _setting(spark, "fs.defaultFS", "file:///")
     return storage.resolve(uri, default_fs, _working_dir(spark, uri, default_fs))
+
+
+def collect(data: Any) -> list[Any]:
+    """A DataFrame's or an RDD's rows. In a notebook, PySpark leaves an interrupted job running."""
+    spark = active_session()
+    if spark is None or _jvm(spark) is None:
+        return list(data.collect())
+    context, tag = spark.sparkContext, f"tfos-{uuid.uuid4().hex}"
+    context.addJobTag(tag)
+    try:
+        return list(data.collect())
+    except BaseException:
+        with contextlib.suppress(Exception):
+            context.cancelJobsWithTag(tag)
+        raise
+    finally:
+        # If the JVM is gone, the first error says more.
+        with contextlib.suppress(Exception):
+            context.removeJobTag(tag)
 
 
 def _connect_session() -> "SparkSession | None":

@@ -32,7 +32,7 @@ def read_tfrecords(spark: SparkSession, uri: str) -> DataFrame:
     from pyspark.sql.types import StructType
 
     from tfos_app.formats import tasks
-    from tfos_app.session import resolve
+    from tfos_app.session import collect, resolve
     from tfos_app.storage.settings import carried
 
     uri = resolve(spark, uri)
@@ -43,7 +43,7 @@ def read_tfrecords(spark: SparkSession, uri: str) -> DataFrame:
     partitions = min(len(splits), max(_FILE_PARTITIONS, by_size))
     indexes = spark.range(len(splits), numPartitions=partitions)
     survey = carried(partial(tasks.survey_task, splits))
-    reports = indexes.mapInArrow(survey, tasks.REPORT_SCHEMA).collect()
+    reports = collect(indexes.mapInArrow(survey, tasks.REPORT_SCHEMA))
     schema = tasks.merge_surveys(uri, (row.report for row in reports))
     columns: StructType = from_arrow_schema(schema)
     return indexes.mapInArrow(carried(partial(tasks.read_task, splits, schema)), columns)
@@ -56,14 +56,14 @@ def write_tfrecords(df: DataFrame, uri: str, *, overwrite: bool = False) -> None
     """
     from tfos_app.formats import tasks
     from tfos_app.formats.output import StagedOutput
-    from tfos_app.session import resolve
+    from tfos_app.session import collect, resolve
     from tfos_app.storage.settings import carried
 
     writable = _writable(df)
     uri = resolve(df.sparkSession, uri)
     with StagedOutput(uri, overwrite=overwrite) as output, unmarking_errors():
         task = carried(partial(tasks.write_task, output, df.columns))
-        reports = writable.mapInArrow(task, tasks.REPORT_SCHEMA).collect()
+        reports = collect(writable.mapInArrow(task, tasks.REPORT_SCHEMA))
         output.commit([row.report for row in reports])
 
 
