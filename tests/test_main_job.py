@@ -67,6 +67,9 @@ def test_convert_train_and_load(hdfs, shared_data, tmp_path):
         assert "Epoch 5/5" in "".join(
             path.read_text() for path in (tmp_path / name / "logs").iterdir()
         )
+    scoring = ("--images", f"{root}/tfr/test", "--mode", "evaluate", "--min_accuracy", "0.965")
+    printed = succeed("jobs/mnist_spark.py", *scoring, "--model", f"{root}/files")
+    assert f"Accuracy: {accuracy:.2%}" in printed
     small = ("--workers", "1", "--ps", "0", "--hidden_units", "7", "--learning_rate", "0.5")
     succeed(
         *train, "--model", f"{root}/short", *small, "--train_steps", "3", "--input_mode", "files"
