@@ -130,7 +130,7 @@ def test_the_mirror_follows_new_grown_and_deleted_files(tmp_path):
         "a/b/tfevents.2",
         "a/notes",
         "run.json",
-        "logs/tfevents",
+        "leases/tfevents",
         ".tfevents",
     ]
     for name in names:

@@ -156,6 +156,15 @@ def test_an_upload_that_finally_fails_says_where_the_files_remain(tmp_path, loca
     assert steps(curves(remains)["loss"]) == list(range(10))
 
 
+def test_a_part_that_was_deleted_holds_up_no_other(tmp_path, local, outage, caplog):
+    outage.set()
+    with tfos.SummaryWriter(tmp_path / "out", roll_steps=4, local_dir=local) as writer:
+        write(writer, range(6))
+        wait_until(lambda: list(local.glob("*/parts/events*")), "a part", 30)[0].unlink()
+        outage.clear()
+    assert steps(curves(tmp_path / "out")["loss"]) == [4, 5] and "are lost" in caplog.text
+
+
 def test_a_failed_upload_does_not_hide_the_users_exception(tmp_path, local, outage, caplog):
     outage.set()
     with (

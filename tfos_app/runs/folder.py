@@ -17,7 +17,7 @@ T = TypeVar("T")
 FORMAT = 1
 MODEL_FILE = "model.keras"
 MANIFEST = "run.json"
-WITHOUT_SUMMARIES = ("checkpoints", "evaluations", "leases", "logs", "saved_model")
+WITHOUT_SUMMARIES = ("checkpoints", "evaluations", "leases", "saved_model")
 _OURS = {"checkpoints", "evaluations", "metrics.json", MODEL_FILE, "result.json", "saved_model"}
 
 

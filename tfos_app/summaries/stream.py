@@ -164,12 +164,19 @@ class Stream:
 
     def _upload(self, part: Part) -> None:
         self._busy_since = time.monotonic()
-        self._persist(lambda: storage.upload(part.path, storage.join(self.uri, part.path.name)))
+        self._persist(lambda: self._send(part))
         with self._changed:
             self._stop_if_ended()
             self._backlog.remove_oldest()
             self._stored_up_to, self._busy_since = part.path.name, math.inf
             self._changed.notify_all()
+
+    def _send(self, part: Part) -> None:
+        if part.path.exists():
+            storage.upload(part.path, storage.join(self.uri, part.path.name))
+        else:
+            # Retrying would hold up every later part for ever.
+            self._warn(f"Some summaries are lost: {part.path} was deleted before its upload.")
 
     def _delete_what_came_later(self) -> None:
         for entry in reversed(storage.list_dir(self.uri)):
