@@ -22,7 +22,7 @@ _INHERITED = re.compile(r"-site\.xml|from AWS_")
 
 def active_session() -> "SparkSession | None":
     """The running session, from any thread. Never imports pyspark first, nor starts Spark."""
-    if "pyspark" not in sys.modules:
+    if sys.modules.get("pyspark") is None:
         return None
     from pyspark import SparkContext
     from pyspark.sql import SparkSession

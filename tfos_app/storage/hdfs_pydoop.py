@@ -184,8 +184,8 @@ def _hadoop_classpath() -> str:
         command = [hadoop, "classpath", "--glob"]
         return subprocess.check_output(command, text=True, timeout=120).strip()
     package = importlib.util.find_spec("pyspark")
-    homes = [os.environ.get("SPARK_HOME"), package and os.path.dirname(package.origin or "")]
-    for home in filter(None, homes):
+    installed = os.path.dirname(package.origin or "") if package else ""
+    for home in filter(None, [os.environ.get("SPARK_HOME"), installed]):
         jars = sorted(Path(home, "jars").glob("*.jar"))
         if any(jar.name.startswith("hadoop-client") for jar in jars):
             return os.pathsep.join(map(str, jars))

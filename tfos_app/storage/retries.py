@@ -33,6 +33,7 @@ def with_retries(operation: Callable[[], T], what: str, timeout_s: float) -> T:
     pause_s = _FIRST_PAUSE_S
     failure: StorageError | None = None
     while True:
+        progress.current().check()
         call = _Call(operation)
         if not call.wait(deadline, timeout_s):
             schemes.reconnect()

@@ -8,6 +8,8 @@ from contextvars import copy_context
 from threading import Thread
 from typing import TypeVar
 
+from tfos_app.storage import progress
+
 T = TypeVar("T")
 
 _WAIT_AFTER_INTERRUPT_S = 10
@@ -30,8 +32,10 @@ def for_each(action: Callable[[T], object], items: Iterable[T], at_once: int) ->
     """After a failure it starts nothing more, waits for what is running, and raises."""
     pending = deque(items)
     failures: list[BaseException] = []
+    shared = progress.Progress(outer=progress.current())
 
     def drain() -> None:
+        progress.watched.set(shared)
         while not failures:
             try:
                 item = pending.popleft()
@@ -42,12 +46,15 @@ def for_each(action: Callable[[T], object], items: Iterable[T], at_once: int) ->
             except BaseException as error:
                 failures.append(error)
 
-    workers = [start(drain) for _ in range(min(len(pending), at_once))]
+    workers = []
     try:
+        for _ in range(min(len(pending), at_once)):
+            workers.append(start(drain))
         futures.wait(workers)
     finally:
-        # After Ctrl-C too, so that the caller does not clean up beneath a running call.
+        # After Ctrl-C, the running calls stop at their next step and drop what they began.
         pending.clear()
+        shared.abandoned = True
         futures.wait(workers, _WAIT_AFTER_INTERRUPT_S)
     if failures:
         raise failures[0]

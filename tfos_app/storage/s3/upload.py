@@ -16,7 +16,7 @@ PART_BYTES = 8 << 20
 _MOST_PARTS = 10_000
 _PARTS_PER_DOUBLING = 1_000
 _PARTS_AT_ONCE = 4
-_COPIED_PART_BYTES = 1 << 30
+_COPIED_PART_BYTES = 256 << 20
 _WAIT_FOR_PARTS_S = 10
 
 log = logging.getLogger(__name__)
@@ -60,7 +60,7 @@ class Upload:
 
 
 def copy(bucket: Bucket, src: str, dst: str, size: int) -> None:
-    """Inside the store. One request can copy at most 5 GB."""
+    """Inside the store. In parts, since one request must end within a minute and 5 GB."""
     source = {"Bucket": bucket.name, "Key": src}
     if size <= _COPIED_PART_BYTES:
         bucket.call("copy_object", Key=dst, CopySource=source)
