@@ -7,6 +7,7 @@ import uuid
 from pathlib import Path
 
 from tfos_app import storage
+from tfos_app.storage import settings
 
 REPO = Path(__file__).resolve().parent.parent
 LARGE = random.Random(0).randbytes(3_500_000)
@@ -44,4 +45,14 @@ def in_fork(target):
 
 
 def services(*arguments):
-    subprocess.run(["bash", REPO / "services/main.sh", *arguments], check=True)
+    subprocess.run([REPO / "build.sh", "services", *arguments], check=True)
+
+
+def use_only(monkeypatch, **variables):
+    """Leaves these as the only settings for S3 and OBS."""
+    for name in (*settings._VARIABLES, "HADOOP_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(settings, "_from_driver", settings.Settings())
+    monkeypatch.setattr(settings, "_from_spark", ({}, {}))

@@ -203,13 +203,12 @@ def test_a_forked_child_can_write_or_is_told_why_not(root):
     assert storage.read_bytes(f"{root}/child") == b"c"
 
 
-def test_over_a_thousand_names(root):
-    # Folders, since HDFS can take half a second to close a file.
-    folders = [f"{index:04d} 数#" for index in range(1010)]
+@pytest.mark.full
+def test_over_a_thousand_files(root):
+    files = [f"{index:04d} 数#?" for index in range(1005)]
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(lambda name: storage.make_dirs(f"{root}/{name}"), folders))
-    storage.write_bytes(f"{root}/z", b"last")
-    assert names(root) == [*folders, "z"]
+        list(pool.map(lambda name: storage.write_bytes(f"{root}/{name}", b""), files))
+    assert names(root) == files
     storage.remove(root)
     assert not storage.exists(root)
 

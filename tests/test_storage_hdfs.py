@@ -1,7 +1,10 @@
 """The faults of a real HDFS."""
 
 import os
+import re
 import signal
+import subprocess
+import sys
 
 import pytest
 
@@ -35,7 +38,9 @@ def test_a_read_in_a_child_forked_after_a_read_is_refused(hdfs):
     assert in_fork(child) == 0
 
 
-def test_a_frozen_namenode_is_bounded(hdfs):
+@pytest.mark.parametrize("driver", ["hdfs-native", "pydoop"])
+def test_a_frozen_namenode_is_bounded(hdfs, driver, monkeypatch):
+    monkeypatch.setenv("TFOS_HDFS_DRIVER", driver)
     storage.write_bytes(hdfs, b"old")
     pid = int((REPO / ".build/services/namenode.pid").read_text())
     os.kill(pid, signal.SIGSTOP)
@@ -71,3 +76,25 @@ def test_a_read_without_datanodes_names_them(hdfs):
     finally:
         services("start", "hdfs")
     assert storage.read_bytes(hdfs) == LARGE
+
+
+GUEST = """
+import os, signal, sys, time
+from tfos_app import storage
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
+try:
+    storage.with_retries(lambda: storage.write_bytes(sys.argv[1], b""), "saving", 100)
+except OSError as error:
+    print(error)
+os.kill(os.getpid(), signal.SIGTERM)
+time.sleep(60)
+"""
+
+
+def test_pydoop_gives_javas_reason_briefly_and_leaves_signals_to_python(hdfs):
+    storage.make_dirs(hdfs)
+    env = os.environ | {"HADOOP_USER_NAME": "guest", "TFOS_HDFS_DRIVER": "pydoop"}
+    command = [sys.executable, "-c", GUEST, f"{hdfs}/f"]
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=200)
+    assert re.fullmatch(r"Cannot write .*denied: user=guest.*grant access\.\n", done.stdout)
+    assert done.returncode == 7 and "\tat " not in done.stderr
