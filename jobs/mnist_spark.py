@@ -54,7 +54,7 @@ def count_workers(spark: SparkSession, args: argparse.Namespace) -> int:
     if args.workers is not None:
         return int(args.workers)
     executors = spark.conf.get("spark.executor.instances", None)
-    if not executors or spark.sparkContext.master.startswith("local"):
+    if not executors or str(spark.sparkContext.master).startswith("local"):
         return 2
     return max(1, int(executors) - int(args.ps))
 
