@@ -3,7 +3,9 @@
 import csv
 import os
 import re
+import tempfile
 import time
+from types import SimpleNamespace
 
 import keras
 import numpy as np
@@ -16,8 +18,12 @@ from tests.curves import curves, follower_of, shown_by, steps, values
 from tests.faults import job
 from tests.test_board import served_steps
 from tests.test_status import status, tfos_says
+from tests.test_summaries_on_s3 import s3_server
 from tfos_app import storage
+from tfos_app.runs.folder import RunFolder
+from tfos_app.summaries.events import scalars
 from tfos_app.training.callback_files import without_rows_from
+from tfos_app.training.event_streams import EventStreams
 from tfos_app.training.recipe import detached
 from tfos_app.training.waits import Stopwatch
 
@@ -35,7 +41,7 @@ def stored_steps(uri, tag):
 
 
 @full
-def test_a_killed_run_on_s3_has_every_step_once(spark, s3, tmp_path, capsys):
+def test_a_run_on_s3_has_every_step_once_after_an_outage_and_a_kill(spark, s3, tmp_path, capsys):
     gate, run, own, seen = job.Gate(tmp_path), f"{s3}/run", f"{s3}/我的 files", {}
     with tfos.SummaryWriter(f"{own}/board/train") as other, other.as_default():
         tf.summary.scalar("another_run", 1.0, 0)
@@ -46,6 +52,9 @@ def test_a_killed_run_on_s3_has_every_step_once(spark, s3, tmp_path, capsys):
     ]
 
     def kill_once_the_store_is_ahead_of_the_checkpoint():
+        # The third epoch's summaries have just been written, and fall due during the outage.
+        s3_server("stop")
+        s3_server("start")
         url = re.search(r"TensorBoard: (\S+)", capsys.readouterr().out)[1]
         processes.wait_until(lambda: 18 in served_steps(url, "summaries/train"), "the live curve")
         processes.wait_until(lambda: 2 in stored_steps(f"{own}/board/train", "epoch_loss"), "Keras")
@@ -150,6 +159,25 @@ def test_a_callbacks_folder_that_cannot_be_written_is_refused(spark, s3, tmp_pat
             run_dir=tmp_path,
         )
     assert status(tmp_path)["state"] == "refused"
+
+
+def test_summaries_that_fit_could_not_upload_outlive_the_scratch_folder(tmp_path, monkeypatch):
+    def fail(path, uri):
+        raise tfos.StorageError("The store is down.")
+
+    monkeypatch.setattr(storage, "upload", fail)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    (scratch := tmp_path / "scratch").mkdir()
+    warnings, folder = [], RunFolder(str(tmp_path / "run"), 0.1)
+    runtime = SimpleNamespace(
+        scratch=scratch, folder=folder, link=SimpleNamespace(warn=warnings.append)
+    )
+    streams = EventStreams(folder.summaries, "fit", runtime, {})
+    streams["train"].add([scalars(step, {"loss": 1.0}) for step in range(3)])
+    streams.close()
+    storage.remove(str(scratch))
+    remains = re.search(r"The store is down. They remain in (.*?);", warnings[-1])[1]
+    assert steps(curves(remains)["loss"]) == [0, 1, 2]
 
 
 def test_a_stopwatch_in_a_graph_counts_its_operation_and_not_the_inputs():
