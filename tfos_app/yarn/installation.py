@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 import subprocess
+import tempfile
 import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -33,9 +34,12 @@ class SparkInstallation:
         return f"spark-{hashlib.sha256(listing.encode()).hexdigest()[:20]}.zip"
 
     def write_jars(self, uri: str) -> None:
-        with storage.open_write(uri) as stream, zipfile.ZipFile(stream, "w") as archive:
-            for jar in self.jars:
-                archive.write(jar, jar.name)
+        # By way of a file, since Java cannot read a zip that was stored in one pass.
+        with tempfile.NamedTemporaryFile() as file:
+            with zipfile.ZipFile(file.name, "w", strict_timestamps=False) as archive:
+                for jar in self.jars:
+                    archive.write(jar, jar.name)
+            storage.upload(Path(file.name), uri)
 
     def defaults(self) -> dict[str, str]:
         folder = os.environ.get("SPARK_CONF_DIR") or (self.home and self.home / "conf")

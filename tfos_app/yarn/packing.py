@@ -80,6 +80,7 @@ def _build(conda: str, contents: Contents, work: Path) -> Path:
     # The copy must not be able to lean on the original.
     shutil.rmtree(prefix)
     check_archive(archive, work / "copy")
+    archive.chmod(0o644)
     return archive
 
 

@@ -23,6 +23,9 @@ from tfos_app.yarn.plan import Plan
 from tfos_app.yarn.reports import Reports
 
 _STATE = re.compile(r"Application report for \S+ \(state: (\w+)\)")
+_CHATTER = re.compile(
+    r" INFO (?!.*Uploading resource)|^\tat |^\t (client token|ApplicationMaster|start time|user)"
+)
 _STORAGE_S = 30
 _KILL_S = 60
 _PAUSE_S = 0.5
@@ -132,11 +135,11 @@ def _environment(plan: Plan) -> dict[str, str]:
 
 
 def _relay(pipe: IO[bytes]) -> None:
-    """spark-submit's lines, but for those that repeat the application's state."""
+    """spark-submit's lines, but for its chatter and those that repeat the application's state."""
     state = None
     for line in (data.decode(errors="replace") for data in pipe):
         found = _STATE.search(line)
-        if not found or found[1] != state:
+        if found[1] != state if found else not _CHATTER.search(line):
             _say(line.rstrip())
         state = found[1] if found else state
 

@@ -9,6 +9,7 @@ import javaproperties
 from tfos_app.errors import SpecError
 
 MOST_BYTES = 1 << 20
+_BEFORE_VALUE = re.compile(r"(?<![^\r\n])[ \t\xa0]*[^\s=:]*[ \t\xa0=:]*")
 _PROPERTY_NAME = re.compile(r"spark\.\S+")
 
 
@@ -34,7 +35,7 @@ def read_text(path: Path) -> str:
 def read_properties(path: Path, *, strict: bool = True) -> dict[str, str]:
     """`strict` refuses the names that Spark would skip with only a warning."""
     # Text pasted from a web page has no-break spaces where it was aligned.
-    text = re.sub(r"(?m)^[ \t\xa0]*([^\s=:]*)[ \t\xa0]*\xa0[ \t\xa0]*", r"\1 ", read_text(path))
+    text = _BEFORE_VALUE.sub(lambda start: start[0].replace("\xa0", " "), read_text(path))
     properties, line = {}, 1
     try:
         for element in javaproperties.parse(text):
