@@ -80,10 +80,14 @@ configure_yarn() {
 
 # start_nodemanager NAME JAVA_OPTION...: its containers get none of the caller's variables.
 start_nodemanager() {
-    local java
+    local java quick=()
     java=$(readlink -f "$(command -v "${HADOOP_JAVA[0]}")")
+    if [[ -f resources/QuickLocalFs.class ]] || { [[ -x ${java}c ]] &&
+        "${java}c" -proc:none -cp 'jars/*' -d resources "$SERVICES/yarn/QuickLocalFs.java"; }; then
+        quick=(-D fs.AbstractFileSystem.file.impl=QuickLocalFs)
+    fi
     start_daemon "$1" env -i PATH=/usr/bin:/bin LANG=C.UTF-8 "JAVA_HOME=${java%/bin/java}" \
-        "$java" "${HADOOP_JAVA[@]:1}" "-Dnode=$1" "${@:2}" $NODEMANAGER
+        "$java" "${HADOOP_JAVA[@]:1}" "-Dnode=$1" "${@:2}" $NODEMANAGER "${quick[@]}"
 }
 
 await_nodemanagers() {

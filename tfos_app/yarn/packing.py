@@ -17,6 +17,12 @@ from tfos_app.yarn.contents import PACKAGE, SPARK_PACKAGES, Contents
 
 _STEP_S = 3600
 _CHECK = "import ssl, zlib, tensorflow, keras, tfos_app.node.agent; ssl.create_default_context()"
+# YARN's time to unpack goes by the number of files.
+_UNUSED = (
+    *(f"*/site-packages/{name}/include/*" for name in ("tensorflow", "pyarrow")),
+    *(f"*/site-packages/{name}/tests/*" for name in ("pandas", "pyarrow")),
+    *("share/terminfo/*", "lib/terminfo", "share/man/*", "man/*"),
+)
 # OpenSSL looks for its authorities in the folder where the environment was built.
 _CERTIFICATES = (
     "import os, sys; os.environ.setdefault('SSL_CERT_FILE', sys.prefix + '/ssl/cacert.pem')\n"
@@ -75,7 +81,7 @@ def _build(conda: str, contents: Contents, work: Path) -> Path:
         n_threads=-1,
         # pip may have replaced packages that came with conda's Python.
         ignore_missing_files=True,
-        filters=[("exclude", "*/site-packages/tensorflow/include/*")],
+        filters=[("exclude", pattern) for pattern in _UNUSED],
     )
     # The copy must not be able to lean on the original.
     shutil.rmtree(prefix)
