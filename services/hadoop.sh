@@ -46,10 +46,10 @@ hdfs_site() {
 
 YARN_PORTS=(RM_PORT RM_SCHEDULER_PORT RM_TRACKER_PORT RM_ADMIN_PORT RM_WEB_PORT)
 
-# configure_yarn MEMORY_MB JAVA_OPTIONS SETTING...: for each NodeManager, and its containers.
+# configure_yarn MEMORY_MB SETTING...: with that much memory in each NodeManager.
 configure_yarn() {
     local rm=yarn.resourcemanager nm=yarn.nodemanager queues=yarn.scheduler.capacity
-    site_xml "${@:3}" \
+    site_xml "${@:2}" \
         $rm.hostname=127.0.0.1 \
         "$rm.address=127.0.0.1:$RM_PORT" \
         "$rm.scheduler.address=127.0.0.1:$RM_SCHEDULER_PORT" \
@@ -67,8 +67,9 @@ configure_yarn() {
         "$nm.resource.memory-mb=$1" \
         $nm.resource.cpu-vcores=8 \
         $nm.vmem-check-enabled=false \
+        $nm.log-container-debug-info.enabled=false \
         $nm.disk-health-checker.max-disk-utilization-per-disk-percentage=100 \
-        "$nm.admin-env=SPARK_LOCAL_IP=127.0.0.1,JAVA_TOOL_OPTIONS=-XX:TieredStopAtLevel=1 $2" \
+        $nm.env-whitelist=JAVA_HOME,JAVA_TOOL_OPTIONS,LANG,PATH,SPARK_LOCAL_IP \
         >conf/yarn-site.xml
     site_xml \
         $queues.root.queues=default,training \
@@ -78,7 +79,7 @@ configure_yarn() {
         >conf/capacity-scheduler.xml
 }
 
-# start_nodemanager NAME JAVA_OPTION...: its containers get none of the caller's variables.
+# start_nodemanager NAME [JAVA_OPTION]: its containers get that, and none of the caller's variables.
 start_nodemanager() {
     local java quick=()
     java=$(readlink -f "$(command -v "${HADOOP_JAVA[0]}")")
@@ -87,7 +88,8 @@ start_nodemanager() {
         quick=(-D fs.AbstractFileSystem.file.impl=QuickLocalFs)
     fi
     start_daemon "$1" env -i PATH=/usr/bin:/bin LANG=C.UTF-8 "JAVA_HOME=${java%/bin/java}" \
-        "$java" "${HADOOP_JAVA[@]:1}" "-Dnode=$1" "${@:2}" $NODEMANAGER "${quick[@]}"
+        SPARK_LOCAL_IP=127.0.0.1 "JAVA_TOOL_OPTIONS=-XX:TieredStopAtLevel=1 ${2:-}" \
+        "$java" "${HADOOP_JAVA[@]:1}" "-Dnode=$1" $NODEMANAGER "${quick[@]}"
 }
 
 await_nodemanagers() {

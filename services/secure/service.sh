@@ -86,7 +86,7 @@ create_name_service() {
         dfs.{namenode,datanode}.keytab.file=server.keytab \
         dfs.block.access.token.enable=true dfs.data.transfer.protection=authentication \
         ignore.secure.ports.for.testing=true >conf/hdfs-site.xml
-    configure_yarn 12288 "$1" "yarn."{resourcemanager,nodemanager}".principal=$SERVER" \
+    configure_yarn 12288 "yarn."{resourcemanager,nodemanager}".principal=$SERVER" \
         yarn.{resourcemanager,nodemanager}.keytab=server.keytab
     "${HADOOP_JAVA[@]}" "$1" $NAMENODE -D dfs.ha.namenode.id=nn1 -D dfs.namenode.name.dir=name-nn1 \
         -format -force -nonInteractive >"$STATE/secure-nn1.log" 2>&1 ||

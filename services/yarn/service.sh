@@ -9,7 +9,7 @@ start() {
     keep_ports "${YARN_PORTS[@]}"
     make_hadoop_folders
     cp ../hdfs/conf/*-site.xml conf/
-    configure_yarn 8192 ""
+    configure_yarn 8192
     start_daemon resourcemanager "${HADOOP_JAVA[@]}" $RESOURCEMANAGER
     start_nodemanager nodemanager1
     start_nodemanager nodemanager2
