@@ -46,7 +46,7 @@ def staged(yarn):
 
 def assert_only_the_archive_is_used(process):
     assert "/filecache/" in process.exe()
-    assert not {"CLASSPATH_PREFIX", "HADOOP_HDFS_HOME"} & set(process.environ())
+    assert not {"LD_LIBRARY_PATH", "HADOOP_HDFS_HOME"} & set(process.environ())
     assert (
         not process.environ()
         .get("LD_LIBRARY_PATH", "")

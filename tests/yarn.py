@@ -18,7 +18,7 @@ SUBMIT = (BIN / "tfos", "submit", "--conf-file", "conf/yarn.conf")
 
 
 def services(*words):
-    done = subprocess.run([ROOT / "build.sh", "services", *words], capture_output=True, text=True)
+    done = subprocess.run(["bash", ROOT / "services/main.sh", *words], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout
 

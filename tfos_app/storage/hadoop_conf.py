@@ -12,6 +12,11 @@ _VARIABLE = re.compile(r"\$\{([^}]+)\}")
 
 
 def folder() -> Path | None:
+    # In a YARN container, the submitter's settings, which Spark ships and uses itself.
+    if "CONTAINER_ID" in os.environ:
+        shipped = Path(os.environ.get("PWD", "."), "__spark_conf__", "__hadoop_conf__")
+        if (shipped / "core-site.xml").exists():
+            return shipped
     if conf_dir := os.environ.get("HADOOP_CONF_DIR"):
         return Path(conf_dir)
     if home := os.environ.get("HADOOP_HOME"):

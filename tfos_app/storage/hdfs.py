@@ -24,7 +24,9 @@ _reading_pids: set[int] = set()
 
 class HdfsStore(RenamingStore):
     def __init__(self, scheme: str, authority: str) -> None:
-        self._client = Client(*client_arguments(scheme, authority))
+        folder = hadoop_conf.folder()
+        config_dir = str(folder) if folder else None
+        self._client = Client(*client_arguments(scheme, authority), config_dir=config_dir)
 
     def status(self, path: str) -> Status:
         return _status(self._client.get_file_info(path))

@@ -50,7 +50,8 @@ def contents_of(requirements: Sequence[Path]) -> Contents:
 
 
 def _installed_dependencies() -> tuple[str, ...]:
-    pins, pending, seen = set(), [("tfos-app", "")], set()
+    pins, pending = set(), [("tfos-app", "")]
+    seen = set(pending)
     while pending:
         name, extra = pending.pop()
         for needed in map(Requirement, _installed(name).requires or ()):

@@ -70,7 +70,7 @@ def _build(conda: str, contents: Contents, work: Path) -> Path:
     _run(
         f"Installing Python {contents.python} from conda-forge",
         *(conda, "create", "--yes", "--quiet", "--prefix", prefix, *channel),
-        *(f"python={contents.python}", "pip"),
+        *(f"python={contents.python}", "pip", "libstdcxx"),
     )
     _install(contents, prefix)
     _say("Compressing")

@@ -37,7 +37,7 @@ def submit(plan: Plan, queue_timeout_s: float) -> int:
     with tempfile.NamedTemporaryFile("w", suffix=".conf", encoding="ascii") as secrets:
         if plan.secrets:
             # That file takes the place of the site's defaults, so it holds them too.
-            javaproperties.dump(plan.spark.defaults() | plan.secrets, secrets)
+            secrets.write(javaproperties.dumps(plan.spark.defaults() | plan.secrets))
             secrets.flush()
         command = plan.command(secrets.name)
         with _caught_signals() as signals:
