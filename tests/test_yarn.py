@@ -47,12 +47,6 @@ def staged(yarn):
 def assert_only_the_archive_is_used(process):
     assert "/filecache/" in process.exe()
     assert not {"LD_LIBRARY_PATH", "HADOOP_HDFS_HOME"} & set(process.environ())
-    assert (
-        not process.environ()
-        .get("LD_LIBRARY_PATH", "")
-        .strip(":")
-        .replace(process.environ()["PWD"], "")
-    )
     mapped = [each.path for each in process.memory_maps() if ".so" in each.path]
     outside = [path for path in mapped if "/filecache/" not in path]
     assert [path for path in outside if not GLIBC.fullmatch(path.rpartition("/")[2])] == []

@@ -7,7 +7,7 @@ ACCESS_KEY=tfos-dummy-access-key
 SECRET_KEY=tfos-dummy-secret-key
 
 start() {
-    [[ -x seaweedfs/bin/weed ]] || install_seaweedfs
+    [[ -x seaweedfs/bin/weed ]] || install_from_conda seaweedfs "$SEAWEEDFS"
     keep_ports {MASTER,VOLUME,FILER,S3}_{PORT,GRPC_PORT}
     mkdir -p data
     identities >identities.json
@@ -35,16 +35,6 @@ exports() {
         {AWS,OBS}_ACCESS_KEY_ID=$ACCESS_KEY {AWS,OBS}_SECRET_ACCESS_KEY=$SECRET_KEY \
         AWS_SESSION_TOKEN= OBS_SECURITY_TOKEN= AWS_EC2_METADATA_DISABLED=true \
         "TFOS_S3=s3://$BUCKET"
-}
-
-install_seaweedfs() {
-    command -v micromamba >/dev/null ||
-        die "The S3 server is SeaweedFS from conda-forge, and micromamba, which installs it, is" \
-            "missing. Install micromamba, or put SeaweedFS 4's weed program in $PWD/seaweedfs/bin."
-    echo "Installing SeaweedFS from conda-forge."
-    rm -rf seaweedfs
-    micromamba create -qy -p "$PWD/seaweedfs" --override-channels -c conda-forge "$SEAWEEDFS" ||
-        die "micromamba could not install $SEAWEEDFS, for the reason above."
 }
 
 identities() {
