@@ -76,14 +76,15 @@ def _run_on_cluster(
     plan: Plan, command: list[str], reports: Reports, signals: list[int], queue_timeout_s: float
 ) -> int:
     process = _start(plan, command, subprocess.PIPE)
-    relay = threading.Thread(target=_relay, args=(process.stdout,), daemon=True)
+    running = threading.Event()
+    relay = threading.Thread(target=_relay, args=(process.stdout, running), daemon=True)
     relay.start()
     deadline = time.monotonic() + queue_timeout_s
     try:
         while not signals and process.poll() is None:
             time.sleep(_PAUSE_S)
             reports.show_new(patience_s=5)
-            if not reports.attempt and time.monotonic() > deadline:
+            if not (reports.attempt or running.is_set()) and time.monotonic() > deadline:
                 raise LaunchError(
                     f"YARN did not start the driver in {queue_timeout_s:g} s (--queue-timeout). "
                     "Check that the ResourceManager is up and that the queue has room."
@@ -134,14 +135,17 @@ def _environment(plan: Plan) -> dict[str, str]:
     return kept | ({"SPARK_HOME": str(plan.spark.home)} if plan.spark.home else {})
 
 
-def _relay(pipe: IO[bytes]) -> None:
+def _relay(pipe: IO[bytes], running: threading.Event) -> None:
     """spark-submit's lines, but for its chatter and those that repeat the application's state."""
     state = None
     for line in (data.decode(errors="replace") for data in pipe):
         found = _STATE.search(line)
-        if found[1] != state if found else not _CHATTER.search(line):
+        is_news = found[1] != state if found else not _CHATTER.search(line)
+        if is_news:
             _say(line.rstrip())
         state = found[1] if found else state
+        if state == "RUNNING":
+            running.set()
 
 
 def _end(process: "subprocess.Popen[bytes]", number: int) -> None:
