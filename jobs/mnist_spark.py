@@ -21,7 +21,7 @@ def parse_args() -> argparse.Namespace:
     add("--format", choices=["tfr"], default="tfr")
     add("--mode", choices=["train", "evaluate"], default="train")
     add("--model", required=True, help="run folder, which gets checkpoints and model.keras")
-    add("--workers", type=int, help="default: the executors left after the ps, or 2")
+    add("--workers", type=int, help="default: the task slots left after the ps, or 2")
     add("--ps", type=int, default=1, help="parameter servers; 0 trains by all-reduce")
     add("--sync", action="store_true", help="synchronous updates on the parameter servers")
     add("--epochs", type=int, help="default: 5, or as many as --train_steps takes")
@@ -56,7 +56,8 @@ def count_workers(spark: SparkSession, args: argparse.Namespace) -> int:
     executors = spark.conf.get("spark.executor.instances", None)
     if not executors or str(spark.sparkContext.master).startswith("local"):
         return 2
-    return max(1, int(executors) - int(args.ps))
+    cores, each = (spark.conf.get(f"spark.{key}", "1") for key in ("executor.cores", "task.cpus"))
+    return max(1, int(executors) * (int(cores or 1) // int(each or 1)) - int(args.ps))
 
 
 def read_images(spark: SparkSession, args: argparse.Namespace) -> Any:

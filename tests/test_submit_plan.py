@@ -199,6 +199,18 @@ def test_the_archive_is_named_by_its_content(tmp_path):
     assert len({first.name, second, contents_of([file]).name, contents_of([]).name}) == 4
 
 
+@pytest.mark.parametrize("line", ["libs/mine[a]", "-f libs/mine", "libs/mine/a.tar.gz"])
+def test_a_change_to_a_local_requirement_renames_the_archive(tmp_path, monkeypatch, line):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "libs/mine").mkdir(parents=True)
+    (file := tmp_path / "requirements.txt").write_text(line)
+    names = set()
+    for content in "12":
+        (tmp_path / "libs/mine/a.tar.gz").write_text(content)
+        names.add(contents_of([file]).name)
+    assert len(names) == 2
+
+
 @pytest.mark.parametrize(("text", "message"), [("-r r.txt", "name itself"), ("a\n-e .", "line 2")])
 def test_requirements_that_cannot_travel(tmp_path, text, message):
     (tmp_path / "r.txt").write_text(text)

@@ -17,6 +17,7 @@ from tests.stores import use_only
 from tfos_app import storage
 from tfos_app.api import syncing
 from tfos_app.storage import mirror
+from tfos_app.storage.failures import StorageRefused
 
 WHEN = "<LastModified>2020-01-01T00:00:00Z</LastModified>"
 
@@ -165,3 +166,30 @@ def test_the_command(src, tmp_path):
     assert files(tmp_path / "dst") == files(src)
     refused = command(src, tmp_path / "dst", "--threads", "0")
     assert (refused.returncode, refused.stderr[:18]) == (1, "SpecError: threads")
+
+
+def test_a_link_to_another_folder_of_the_destination_is_not_written_through(src, tmp_path):
+    storage.write_bytes(f"{tmp_path}/dst/other/b", b"mine")
+    (tmp_path / "dst/sub").symlink_to("other")
+    with pytest.raises(tfos.StorageError, match="link to another folder"):
+        tfos.sync(src, tmp_path / "dst")
+    assert (tmp_path / "dst/other/b").read_bytes() == b"mine"
+
+
+def test_a_pipe_is_refused_by_name(src, tmp_path):
+    os.mkfifo(src / "pipe")
+    with pytest.raises(tfos.StorageError, match="pipe: it is a pipe"):
+        tfos.sync(src, tmp_path / "dst")
+
+
+def test_a_marker_is_not_copied_before_its_data(src, tmp_path, monkeypatch):
+    def refuse_data(uri):
+        if uri.endswith("/b"):
+            raise StorageRefused("no")
+        return storage.open_read(uri)
+
+    (src / "_SUCCESS").touch()
+    monkeypatch.setattr(mirror, "open_read", refuse_data)
+    with pytest.raises(StorageRefused):
+        tfos.sync(src, tmp_path / "dst")
+    assert not (tmp_path / "dst/_SUCCESS").exists()

@@ -18,7 +18,9 @@ SUBMIT = (BIN / "tfos", "submit", "--conf-file", "conf/yarn.conf")
 
 
 def services(*words):
-    done = subprocess.run(["bash", ROOT / "services/main.sh", *words], capture_output=True, text=True)
+    done = subprocess.run(
+        ["bash", ROOT / "services/main.sh", *words], capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
     return done.stdout
 

@@ -2,12 +2,14 @@
 
 import hashlib
 import re
+from functools import partial
 
 from tfos_app import storage
 from tfos_app.api.arguments import PathLike, resolve
 from tfos_app.errors import SpecError
 from tfos_app.runs.folder import MODEL_FILE
 from tfos_app.runs.model_file import read_model_file
+from tfos_app.spec import Timeouts
 
 _VERSION = re.compile(r"(?P<number>\d+)-(?P<digest>[0-9a-f]{16})\.keras")
 
@@ -18,7 +20,12 @@ def publish(model: PathLike, folder: PathLike) -> str:
     A reader sees the old model or the new one, whole. Each stays under `folder`/versions, and the
     URI of this one there is returned. The same call again adds nothing.
     """
-    content, folder = read_model_file(resolve(model)), resolve(folder)
+    once = partial(_publish, resolve(model), resolve(folder))
+    return storage.with_retries(once, f"publishing to {folder}", Timeouts.storage_s)
+
+
+def _publish(model: str, folder: str) -> str:
+    content = read_model_file(model)
     _check_destination(folder)
     current, versions = storage.join(folder, MODEL_FILE), storage.join(folder, "versions")
     if storage.exists(current):

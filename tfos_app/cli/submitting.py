@@ -2,6 +2,7 @@
 
 import os
 import shlex
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -28,15 +29,16 @@ def pack(
     from tfos_app import storage
     from tfos_app.yarn import packing
     from tfos_app.yarn.contents import contents_of
+    from tfos_app.yarn.installation import STORAGE_S, upload_once
 
     contents, target = contents_of(requirements or ()), output and storage.resolve(output)
     if target and not target.endswith((".tar.gz", ".tgz")):
         raise SpecError(f"YARN unpacks by the name, so {target} must end in .tar.gz or .tgz.")
-    if target and storage.exists(target):
+    if target and storage.with_retries(partial(storage.exists, target), "looking", STORAGE_S):
         raise SpecError(f"{target} exists. Remove it, or choose another name.")
     archive = packing.pack(contents)
     if target:
-        storage.upload(archive, target)
+        upload_once(archive, target)
     print(target or archive)
 
 

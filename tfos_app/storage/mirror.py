@@ -15,6 +15,9 @@ from tfos_app.storage.store import Entry, settled
 from tfos_app.storage.streams import CHUNK_BYTES
 from tfos_app.storage.uris import is_local, join, parent, split
 
+# Each says that the files beside it are complete, so it is copied after them.
+_MARKERS = ("_SUCCESS", "COMMITTED")
+
 
 @dataclass(frozen=True)
 class Pair:
@@ -48,6 +51,7 @@ class Mirror:
         targets = {uri: join(dst, uri.removeprefix(src)) for uri in sources}
         pairs = [Pair(sources[uri], to, existing.get(to)) for uri, to in targets.items()]
         for pair in pairs:
+            _refuse_special(pair.source)
             _refuse_clash(pair, dst)
         filled = {parent(uri) for uri in sources}
         new_folders = [pair for pair in pairs if pair.source.is_dir and not pair.old]
@@ -70,7 +74,9 @@ class Mirror:
             with_retries(lambda: make_dirs(folder), f"making {folder}", self.timeout_s)
 
         threads.for_each(make, [] if self.dry_run else plan.empty_folders, self.at_once)
-        threads.for_each(update, plan.files, self.at_once)
+        for are_markers in (False, True):
+            due = [pair for pair in plan.files if (pair.source.name in _MARKERS) == are_markers]
+            threads.for_each(update, due, self.at_once)
         return [pair for pair in plan.files if pair.target in copied]
 
     def _walk(self, uri: str) -> dict[str, Entry]:
@@ -111,11 +117,19 @@ def _refuse_clash(pair: Pair, dst: str) -> None:
             "folder. Remove one of them, or choose another destination."
         )
     # A link to a file is replaced, but one to a folder would be written through.
-    if pair.source.is_dir and not _canonical(pair.target).startswith(_canonical(dst)):
+    if pair.source.is_dir and pair.target != dst and is_local(dst) and os.path.islink(pair.target):
+        is_inside = _canonical(pair.target).startswith(_canonical(dst))
         raise StorageRefused(
-            f"Cannot copy into {pair.target}: it is a link to a place outside {dst}. "
+            f"Cannot copy into {pair.target}: it is a link to "
+            f"{'another folder in' if is_inside else 'a place outside'} {dst}. "
             "Remove the link, or choose another destination."
         )
+
+
+def _refuse_special(source: Entry) -> None:
+    path = source.uri
+    if is_local(path) and os.path.exists(path) and not (source.is_dir or os.path.isfile(path)):
+        raise StorageRefused(f"Cannot copy {path}: it is a pipe, socket or device. Move it away.")
 
 
 def _is_unchanged(pair: Pair) -> bool:

@@ -46,7 +46,8 @@ class Settings:
     places: tuple[Mapping[str, str], ...] = field(default=(), repr=False)
 
     def first(self, *names: str) -> str:
-        return next((place[n] for place in self.places for n in names if n in place), "")
+        found = [(name, place[name]) for place in self.places for name in names if name in place]
+        return min(found, key=lambda each: is_general(each[0]), default=("", ""))[1]
 
     def keys(self) -> set[str]:
         return {
@@ -59,6 +60,11 @@ class Settings:
 
 _from_driver = Settings()
 _from_spark: tuple[Mapping[str, str], Mapping[str, str]] = ({}, {})
+
+
+def is_general(name: str) -> bool:
+    """As in Hadoop, a bucket's own property beats a general one, wherever each was set."""
+    return ".bucket." not in name
 
 
 def current() -> Settings:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import platform
 import re
 import sys
@@ -9,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
+from urllib.parse import unquote
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
@@ -22,6 +24,8 @@ SPARK_PACKAGES = ("pyspark", "py4j")
 _LAYOUT = 1
 _DEEPEST_NESTING = 8
 _NESTED = re.compile(r"(?:-[rc]|--requirement|--constraint)[ =]*(\S.*)")
+_FIND_LINKS = re.compile(r"(?:-f|--find-links)[ =]*(\S.*)")
+_LOOKS_LOCAL = re.compile(r"^\.|/|\.(whl|zip|tar\.gz)$")
 _EDITABLE = re.compile(r"(-e|--editable)\b")
 _BY_PRODUCTS = re.compile(r"\..*|__pycache__|build|dist|.*\.egg-info")
 
@@ -90,9 +94,19 @@ def _described(file: Path, depth: int) -> Iterator[str]:
         if (nested := _NESTED.fullmatch(line)) and "://" not in line:
             yield from (line[:3], *_described(file.parent / nested[1], depth + 1))
         elif line:
-            local = re.search(r"^([./][^\[;]*|\S+\.whl)|file://([^\s;#]+)", line)
-            path = Path((local[1] or local[2]).strip()) if local else None
-            yield f"{line} {_digest(path)}" if path and path.exists() else line
+            yield " ".join([line, *map(_digest, _local_paths(line, file.parent))])
+
+
+def _local_paths(line: str, folder: Path) -> list[Path]:
+    if links := _FIND_LINKS.fullmatch(line):
+        # pip tries beside the requirements file first.
+        candidates = [folder / links[1], Path(links[1].removeprefix("file://"))]
+    elif url := re.search(r"file://([^\s;#]+)", line):
+        candidates = [Path(unquote(url[1]))]
+    else:
+        text = re.split(r"[\[;]", line)[0].strip()
+        candidates = [Path(text)] if _LOOKS_LOCAL.search(text) else []
+    return [path for path in candidates if os.path.exists(path)]
 
 
 def _digest(root: Path) -> str:

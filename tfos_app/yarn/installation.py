@@ -8,6 +8,7 @@ import re
 import shutil
 import subprocess
 import tempfile
+import uuid
 import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ from tfos_app import storage
 from tfos_app.errors import SpecError
 from tfos_app.storage import hadoop_conf
 from tfos_app.yarn.text_files import read_properties
+
+STORAGE_S = 60
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,11 @@ class SparkInstallation:
     def jars(self) -> list[Path]:
         return sorted(self.home.glob("jars/*.jar")) if self.home else []
 
+    @property
+    def conf_folder(self) -> Path:
+        usual = self.home / "conf" if self.home else "/etc/spark/conf"
+        return Path(os.environ.get("SPARK_CONF_DIR") or usual)
+
     def jars_name(self) -> str:
         listing = "".join(f"{jar.name} {jar.stat().st_size}\n" for jar in self.jars)
         return f"spark-{hashlib.sha256(listing.encode()).hexdigest()[:20]}.zip"
@@ -39,12 +47,11 @@ class SparkInstallation:
             with zipfile.ZipFile(file.name, "w", strict_timestamps=False) as archive:
                 for jar in self.jars:
                     archive.write(jar, jar.name)
-            storage.upload(Path(file.name), uri)
+            upload_once(Path(file.name), uri)
 
     def defaults(self) -> dict[str, str]:
-        folder = os.environ.get("SPARK_CONF_DIR") or (self.home and self.home / "conf")
-        file = Path(folder, "spark-defaults.conf") if folder else None
-        return read_properties(file, strict=False) if file and file.exists() else {}
+        file = self.conf_folder / "spark-defaults.conf"
+        return read_properties(file, strict=False) if file.exists() else {}
 
 
 def find_spark() -> SparkInstallation:
@@ -66,6 +73,20 @@ def find_spark() -> SparkInstallation:
 
 def _at(home: Path) -> SparkInstallation:
     return SparkInstallation(home.absolute() / "bin/spark-submit", home.absolute())
+
+
+def upload_once(file: Path, uri: str) -> None:
+    """Leaves a rival submission's copy alone, since YARN refuses a file whose time has changed."""
+    draft = f"{uri}.{uuid.uuid4().hex}"
+
+    def settle() -> None:
+        if storage.exists(uri):
+            storage.remove(draft)
+        else:
+            storage.move(draft, uri)
+
+    storage.with_retries(lambda: storage.upload(file, draft), f"uploading {uri}", STORAGE_S)
+    storage.with_retries(settle, f"uploading {uri}", STORAGE_S)
 
 
 def hadoop_settings(properties: Mapping[str, str]) -> dict[str, str]:

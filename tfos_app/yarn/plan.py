@@ -17,7 +17,7 @@ from tfos_app.storage.uris import parse
 from tfos_app.yarn import packing, tfos_driver
 from tfos_app.yarn.contents import Contents, contents_of
 from tfos_app.yarn.demand import count_nodes
-from tfos_app.yarn.installation import SparkInstallation, find_spark, staging_folder
+from tfos_app.yarn.installation import SparkInstallation, find_spark, staging_folder, upload_once
 
 ARCHIVE_PYTHON = "./Python/bin/python"
 # A node with TensorFlow loaded, its agent and its share of a mapped spool.
@@ -157,13 +157,13 @@ def _add_python(plan: Plan, request: Request, staging: str) -> None:
     else:
         file = _existing(request.archive)
         uri = storage.join(staging, "cache", _content_name(file))
-        plan.uploads[uri] = partial(storage.upload, file)
+        plan.uploads[uri] = partial(upload_once, file)
     plan.extend("spark.yarn.dist.archives", [f"{uri}#Python"])
     plan.properties.setdefault("spark.pyspark.python", ARCHIVE_PYTHON)
 
 
 def _pack_and_upload(contents: Contents, uri: str) -> None:
-    storage.upload(packing.pack(contents), uri)
+    upload_once(packing.pack(contents), uri)
 
 
 def _content_name(archive: Path) -> str:
@@ -190,6 +190,7 @@ def _report_from_the_cluster(plan: Plan, request: Request, staging: str) -> None
     plan.reports = storage.join(staging, "submissions", plan.tag)
     plan.extend("spark.yarn.dist.files", [f"{_uri(request.job)}#{name}"])
     plan.properties.setdefault("spark.app.name", name)
+    plan.properties.setdefault("spark.pyspark.driver.python", plan.setting("spark.pyspark.python"))
     plan.properties["spark.yarn.submit.waitAppCompletion"] = "true"
     words = map(tfos_driver.escape, [plan.reports, name, *request.arguments])
     plan.program = [_uri(Path(tfos_driver.__file__)), *words]

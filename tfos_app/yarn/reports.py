@@ -4,9 +4,13 @@ import contextlib
 import json
 import sys
 from collections import defaultdict
+from collections.abc import Callable
+from typing import TextIO, TypeVar
 
 from tfos_app import storage
 from tfos_app.errors import StorageError
+
+T = TypeVar("T")
 
 _LAST_CHARACTERS = 6000
 _STDERR = 2
@@ -26,9 +30,17 @@ class Reports:
         return self._statuses.get(self.attempt)
 
     def show_new(self, patience_s: float) -> None:
+        def patiently(action: Callable[[str], T], uri: str) -> T:
+            return storage.with_retries(lambda: action(uri), "following the job", patience_s)
+
         # An outage must not end a job that is running well.
         with contextlib.suppress(StorageError):
-            storage.with_retries(self._show_new, "following the job", patience_s)
+            for entry in patiently(storage.list_dir, self._folder):
+                if entry.name.endswith(".json") and entry.name[0].isdecimal():
+                    if entry.name > self._shown:
+                        self._show(**json.loads(patiently(storage.read_bytes, entry.uri)))
+                        self._shown = entry.name
+                    patiently(storage.remove, entry.uri)
 
     def last_words(self) -> list[str]:
         """Of each attempt that failed. The first comes last, as later ones may be its echo."""
@@ -43,22 +55,12 @@ class Reports:
         with contextlib.suppress(StorageError):
             storage.with_retries(lambda: storage.remove(self._folder), "tidying up", 5)
 
-    def _show_new(self) -> None:
-        for entry in storage.list_dir(self._folder):
-            if entry.name.endswith(".json") and entry.name[0].isdecimal():
-                if entry.name > self._shown:
-                    self._show(**json.loads(storage.read_bytes(entry.uri)))
-                    self._shown = entry.name
-                storage.remove(entry.uri)
-
     def _show(self, attempt: int, output: list[tuple[int, str]], status: int | None) -> None:
         if attempt > max(1, self.attempt):
-            print(f"YARN has started application attempt {attempt}.", file=sys.stderr)
+            _write(f"YARN has started application attempt {attempt}.\n", sys.stderr)
         self.attempt = attempt
         for descriptor, text in output:
-            print(
-                text, end="", file=sys.stderr if descriptor == _STDERR else sys.stdout, flush=True
-            )
+            _write(text, sys.stderr if descriptor == _STDERR else sys.stdout)
             if descriptor == _STDERR:
                 self._errors[attempt] = _last_lines(self._errors[attempt] + text)
         if status is not None:
@@ -69,3 +71,11 @@ def _last_lines(text: str) -> str:
     if len(text) <= _LAST_CHARACTERS:
         return text
     return text[-_LAST_CHARACTERS:].partition("\n")[2] or text[-_LAST_CHARACTERS:]
+
+
+def _write(text: str, stream: TextIO) -> None:
+    """Neither a closed pipe nor a narrow encoding is a reason to end the job."""
+    encoding = stream.encoding or "utf-8"
+    with contextlib.suppress(OSError):
+        stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        stream.flush()

@@ -18,6 +18,7 @@ import javaproperties
 from tfos_app import storage
 from tfos_app.errors import LaunchError, SpecError
 from tfos_app.storage import hadoop_conf
+from tfos_app.yarn.installation import STORAGE_S
 from tfos_app.yarn.killing import kill_tagged
 from tfos_app.yarn.plan import Plan
 from tfos_app.yarn.reports import Reports
@@ -26,13 +27,17 @@ _STATE = re.compile(r"Application report for \S+ \(state: (\w+)\)")
 _CHATTER = re.compile(
     r" INFO (?!.*Uploading resource)|^\tat |^\t (client token|ApplicationMaster|start time|user)"
 )
-_STORAGE_S = 30
 _KILL_S = 60
 _PAUSE_S = 0.5
 
 
 def submit(plan: Plan, queue_timeout_s: float) -> int:
     """The job's exit status."""
+    if plan.secrets and not plan.spark.home and not plan.spark.conf_folder.is_dir():
+        raise SpecError(
+            "Secret properties go in a file that replaces the site's spark-defaults.conf, which "
+            "was not found. Set SPARK_CONF_DIR to its folder."
+        )
     _upload(plan)
     with tempfile.NamedTemporaryFile("w", suffix=".conf", encoding="ascii") as secrets:
         if plan.secrets:
@@ -56,7 +61,7 @@ def _upload(plan: Plan) -> None:
         # Kerberos then fetches a ticket by itself, for our own HDFS client.
         os.environ.setdefault("KRB5_CLIENT_KTNAME", keytab)
     for uri, write in plan.uploads.items():
-        if not storage.with_retries(partial(storage.exists, uri), f"looking for {uri}", _STORAGE_S):
+        if not storage.with_retries(partial(storage.exists, uri), f"looking for {uri}", STORAGE_S):
             _say(f"Uploading {uri}, once.")
             write(uri)
 
@@ -92,8 +97,8 @@ def _run_on_cluster(
         if signals:
             return 128 + signals[0]
         relay.join(_KILL_S)
-        reports.show_new(_STORAGE_S)
-        return _conclude(process.returncode, reports)
+        reports.show_new(STORAGE_S)
+        return _conclude(process.returncode, reports, plan.tag)
     finally:
         if process.poll() is None or process.returncode < 0:
             # First, so that it cannot submit after we have looked.
@@ -102,14 +107,15 @@ def _run_on_cluster(
         reports.remove()
 
 
-def _conclude(spark_status: int, reports: Reports) -> int:
+def _conclude(spark_status: int, reports: Reports, tag: str) -> int:
     if not spark_status and not reports.status:
         return 0
     if not reports.status:
         _say(
-            "The application failed with no error from the job; YARN's diagnostics are above. A "
+            "spark-submit failed with no error from the job; YARN's diagnostics are above. A "
             "driver killed for memory needs a larger spark.driver.memoryOverhead, and every job "
-            "must start a Spark session."
+            "must start a Spark session. If contact with YARN was lost, the job may still run: "
+            f"yarn application -list -appTags {tag}"
         )
     for words in reports.last_words():
         _say(f"\n{words}")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from tfos_app.errors import SpecError
-from tfos_app.storage.settings import KEY_OPTIONS, KEY_VARIABLES, Settings
+from tfos_app.storage.settings import KEY_OPTIONS, KEY_VARIABLES, Settings, is_general
 
 SCHEMES = ("s3", "s3a", "obs")
 
@@ -117,12 +117,12 @@ class _Lookup:
         groups.append(KEY_VARIABLES["obs" if self.for_obs else "aws"])
         if self.for_obs or self.is_moxing():
             groups.append(KEY_VARIABLES["moxing"])
-        for place in self.settings.places:
-            for names in groups:
-                if names[0] in place and names[1] in place:
-                    return tuple(place.get(name, "") for name in names)
-                if names[0] in place or names[1] in place:
-                    raise SpecError(f"Only one of {names[0]} and {names[1]} is set. Set both.")
+        candidates = [(place, names) for place in self.settings.places for names in groups]
+        for place, names in sorted(candidates, key=lambda each: is_general(each[1][0])):
+            if names[0] in place and names[1] in place:
+                return tuple(place.get(name, "") for name in names)
+            if names[0] in place or names[1] in place:
+                raise SpecError(f"Only one of {names[0]} and {names[1]} is set. Set both.")
         # botocore's own search would send the host's AWS keys to Huawei.
         if self.for_obs:
             raise SpecError(
