@@ -17,7 +17,7 @@ start() {
     keep_ports KDC_PORT NN{1,2}_PORT DATANODE_PORT DATANODE_IPC_PORT "${YARN_PORTS[@]}"
     [[ -f server.keytab ]] || create_realm
     start_daemon kdc krb5/sbin/krb5kdc -n
-    DAEMONS=(kdc) wait_until 30 krb5/bin/kinit -kt server.keytab "$SERVER"
+    (DAEMONS=(kdc) && wait_until 30 krb5/bin/kinit -kt server.keytab "$SERVER")
     krb5/bin/kinit -c "FILE:$PWD/tester.cache" -kt tester.keytab tester
     [[ -d name-nn2 ]] || create_name_service "$option"
     for name in nn1 nn2; do
