@@ -21,6 +21,8 @@ Usage: ./build.sh COMMAND
   services start s3            the same for an S3 server, which needs micromamba
   services start yarn          the same for HDFS and YARN
   services start secure        the same for HDFS and YARN with Kerberos, which needs micromamba
+  services start slurm         the same for slurmctld and three slurmd, which need root
+  services start ssh           the same for sshd
   services stop [NAME...]      stop all services, or some, or one daemon such as namenode
   services status              list the daemons that are running
 END
@@ -98,7 +100,7 @@ run_tests() {
     build_pydoop
     RUNNING_BEFORE=$(services status)
     trap stop_new_daemons EXIT
-    exports=$(services start hdfs s3)
+    exports=$(services start hdfs s3 slurm ssh)
     eval "$exports"
     python -m pytest -m "" "${@:2}"
 }

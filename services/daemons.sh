@@ -76,7 +76,7 @@ keep_ports() {
 # fetch_jars POM: puts the POM's dependencies in ./jars.
 fetch_jars() {
     if cmp -s "$1" jars/pom.xml; then return; fi
-    need_maven
+    install_from_debian mvn maven
     echo "Fetching jars with Maven."
     rm -rf jars
     mkdir jars
@@ -86,12 +86,13 @@ fetch_jars() {
     mv pom.xml jars/pom.xml
 }
 
-need_maven() {
-    if command -v mvn >/dev/null; then return; fi
+# install_from_debian PROGRAM PACKAGE
+install_from_debian() {
+    if command -v "$1" >/dev/null; then return; fi
     ((EUID == 0)) && command -v apt-get >/dev/null ||
-        die "Maven is missing. Install it (Debian, Ubuntu: apt-get install maven)."
+        die "$1 is missing. Install it (Debian, Ubuntu: apt-get install $2)."
     apt-get update -qq
-    DEBIAN_FRONTEND=noninteractive apt-get install -qqy --no-install-recommends maven
+    DEBIAN_FRONTEND=noninteractive apt-get install -qqy --no-install-recommends "$2"
 }
 
 # install_from_conda FOLDER PACKAGE

@@ -7,6 +7,9 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from tests.commands import slurm_jobs
+from tests.processes import wait_until
+
 os.environ["SPARK_LOCAL_IP"] = "127.0.0.1"
 os.environ["PYSPARK_PYTHON"] = sys.executable
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
@@ -15,6 +18,7 @@ os.environ.setdefault("JAVA_TOOL_OPTIONS", "-XX:TieredStopAtLevel=1")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # Only the tests that ask for HDFS may see it, or it would be every session's default.
 HADOOP_CONF_DIR = os.environ.pop("HADOOP_CONF_DIR", None)
+OWN_SLURM = ".build/services/slurm/slurm.conf"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -53,6 +57,28 @@ def s3():
     """A fresh folder on the real S3 server, as a full URI. It is also there as obs://."""
     fix = 'run eval "$(./build.sh services start s3)"'
     return f"{required('TFOS_S3', os.environ.get('TFOS_S3'), fix)}/tests/{uuid.uuid4().hex}"
+
+
+@pytest.fixture
+def slurm(tmp_path, monkeypatch):
+    """The real Slurm, whose queue the test must leave empty."""
+    fix = 'run eval "$(./build.sh services start slurm)"'
+    if not required("SLURM_CONF", os.environ.get("SLURM_CONF"), fix).endswith(OWN_SLURM):
+        pytest.fail(f"these tests cancel jobs, so SLURM_CONF must be the test service's: {fix}")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    yield
+    try:
+        wait_until(lambda: not slurm_jobs(), "an empty queue", 30)
+    finally:
+        for job in slurm_jobs():
+            subprocess.run(["scancel", job], check=True)
+
+
+@pytest.fixture
+def ssh():
+    """The command that reaches the real sshd, as 127.0.0.1, 127.0.0.2 and 127.0.0.3."""
+    fix = 'run eval "$(./build.sh services start ssh)"'
+    return ["ssh", "-F", required("TFOS_SSH_CONFIG", os.environ.get("TFOS_SSH_CONFIG"), fix)]
 
 
 @pytest.fixture

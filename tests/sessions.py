@@ -1,5 +1,7 @@
 """Spark sessions for tests. A process has one at a time, so equal requests share it."""
 
+import contextlib
+import os
 import re
 import subprocess
 import sys
@@ -42,6 +44,10 @@ def older_spark():
     pin = re.search("pyspark==.*", (root / "tests/oldest-constraints.txt").read_text())[0]
     folder = root / ".build" / pin.replace("==", "-")
     if not (folder / "pyspark").exists():
-        command = [sys.executable, "-m", "pip", "install", "--quiet", "--target", folder, pin]
+        # Another run of the tests may be doing the same.
+        draft = folder.with_name(f"{folder.name}-{os.getpid()}")
+        command = [sys.executable, "-m", "pip", "install", "--quiet", "--target", draft, pin]
         subprocess.run(command, check=True, timeout=900)
+        with contextlib.suppress(OSError):
+            draft.rename(folder)
     return folder

@@ -39,9 +39,9 @@ class Checkout:
         for name in ("build.sh", "pyproject.toml", "constraints.txt"):
             shutil.copy(REPO / name, self.root)
         (self.root / "services/hdfs/service.sh").write_text(SERVICE)
-        (self.root / "services/s3/service.sh").write_text(
-            SERVICE.replace("datanode namenode", "s3")
-        )
+        for name in ("s3", "slurm", "ssh"):
+            stand_in = SERVICE.replace("datanode namenode", name)
+            (self.root / f"services/{name}/service.sh").write_text(stand_in)
         self.bin.mkdir()
         for name in TOOLS.split():
             (self.bin / name).symlink_to(shutil.which(name))

@@ -12,6 +12,7 @@ def test_thirty_faults_cover_every_combination():
 
 @pytest.mark.full
 @pytest.mark.timeout(1200)
+@pytest.mark.alone
 def test_each_target_is_killed_and_frozen(tmp_path):
     faults = draw(10, seed=1)
     with Campaign(tmp_path, seed=1) as campaign:

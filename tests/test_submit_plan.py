@@ -18,7 +18,7 @@ from tfos_app.cli import app
 from tfos_app.errors import SpecError
 from tfos_app.yarn.contents import contents_of
 from tfos_app.yarn.demand import count_nodes
-from tfos_app.yarn.text_files import read_properties
+from tfos_app.yarn.properties import read_properties
 from tfos_app.yarn.tfos_driver import escape
 
 JOB = ROOT / "jobs/mnist_spark.py"

@@ -7,16 +7,19 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from tfos_app.errors import JobFailed, LaunchError, RootCause, SpecError, StorageError, TfosError
-from tfos_app.spec import Cluster, Spark, Timeouts
+from tfos_app.spec import Cluster, Hosts, Local, Slurm, Spark, Timeouts
 
 if TYPE_CHECKING:
     from tfos_app.api.fitting import fit
     from tfos_app.api.publishing import publish
     from tfos_app.api.result import FitResult
-    from tfos_app.api.running import RunResult, run
+    from tfos_app.api.running import RunResult, plan, run
+    from tfos_app.api.slurm_resolver import SlurmClusterResolver
     from tfos_app.api.syncing import sync
     from tfos_app.inference import evaluate, load_model, predict
     from tfos_app.node.context import Context
+    from tfos_app.servers.client import connect
+    from tfos_app.slurm.tf_config import tf_config_from_slurm
     from tfos_app.summaries.writer import SummaryWriter
     from tfos_app.tfrecords import read_tfrecords, write_tfrecords
 
@@ -24,24 +27,31 @@ __all__ = [
     "Cluster",
     "Context",
     "FitResult",
+    "Hosts",
     "JobFailed",
     "LaunchError",
+    "Local",
     "RootCause",
     "RunResult",
+    "Slurm",
+    "SlurmClusterResolver",
     "Spark",
     "SpecError",
     "StorageError",
     "SummaryWriter",
     "TfosError",
     "Timeouts",
+    "connect",
     "evaluate",
     "fit",
     "load_model",
+    "plan",
     "predict",
     "publish",
     "read_tfrecords",
     "run",
     "sync",
+    "tf_config_from_slurm",
     "write_tfrecords",
 ]
 
@@ -50,15 +60,19 @@ _HOMES = {
     "Context": "node.context",
     "FitResult": "api.result",
     "RunResult": "api.running",
+    "SlurmClusterResolver": "api.slurm_resolver",
     "SummaryWriter": "summaries.writer",
+    "connect": "servers.client",
     "evaluate": "inference",
     "fit": "api.fitting",
     "load_model": "inference",
+    "plan": "api.running",
     "predict": "inference",
     "publish": "api.publishing",
     "read_tfrecords": "tfrecords",
     "run": "api.running",
     "sync": "api.syncing",
+    "tf_config_from_slurm": "slurm.tf_config",
     "write_tfrecords": "tfrecords",
 }
 

@@ -2,6 +2,9 @@
 
 import math
 import numbers
+import os
+import shlex
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
 
 from tfos_app.errors import SpecError
@@ -44,9 +47,80 @@ class Timeouts:
             check_seconds(f"Timeouts({setting.name}=...)", getattr(self, setting.name))
 
 
+class LauncherSpec:
+    """Where nodes run. The attributes are the launcher's own words, for errors."""
+
+    _holder = "agent"
+    _more_memory = "Give the node more memory"
+
+
 @dataclass(frozen=True)
-class Spark:
+class Spark(LauncherSpec):
     """Runs each node in a task of the active Spark session."""
+
+    _holder = "executor"
+    _more_memory = "Nodes run outside the JVM's heap, so raise spark.executor.memoryOverhead"
+
+
+@dataclass(frozen=True)
+class Local(LauncherSpec):
+    """Runs each node as a process of this machine."""
+
+
+@dataclass(frozen=True)
+class Slurm(LauncherSpec):
+    """Runs each node as a Slurm task: by `srun` in an allocation, and by `sbatch` outside one.
+
+    `options` go to that command. `cpus` and `memory_mb` are for each node. `python` is its path on
+    the hosts, if not the same as here. `queue_s` is the longest wait in the queue.
+    """
+
+    options: Sequence[str] = ()
+    _: KW_ONLY
+    cpus: int | None = None
+    memory_mb: int | None = None
+    python: str | None = None
+    queue_s: float = 3600
+
+    _holder = "task"
+    _more_memory = "Raise Slurm(memory_mb=...)"
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "options", _words("Slurm(options=...)", self.options))
+        for name in ("cpus", "memory_mb"):
+            if getattr(self, name) is not None:
+                check_count(f"Slurm({name}=...)", getattr(self, name), 1)
+        check_seconds("Slurm(queue_s=...)", self.queue_s)
+        _check_python(self.python)
+
+
+@dataclass(frozen=True)
+class Hosts(LauncherSpec):
+    """Runs the nodes over ssh, on a list of `"host[:port] [role]"` or a file of such lines.
+
+    `ssh` is the command with its options. `python` is its path on the hosts, if not the same as
+    here. `env` holds variables for the nodes, which inherit none from this process.
+    """
+
+    hosts: Sequence[str] | str | os.PathLike[str]
+    _: KW_ONLY
+    ssh: Sequence[str] = ("ssh",)
+    python: str | None = None
+    env: Mapping[str, str] = field(default_factory=dict, repr=False, hash=False)
+
+    _holder = "host"
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.hosts, str | os.PathLike):
+            object.__setattr__(self, "hosts", _words("Hosts(hosts=...)", self.hosts))
+        object.__setattr__(self, "ssh", _words("Hosts(ssh=...)", self.ssh))
+        if not self.ssh:
+            raise SpecError('Hosts(ssh=...) must be a command, such as "ssh -p 2200"')
+        _check_python(self.python)
+        _check_type("Hosts(env=...)", self.env, Mapping, '{"HADOOP_CONF_DIR": "/etc/hadoop"}')
+        object.__setattr__(self, "env", dict(self.env))
+        for name, value in self.env.items():
+            check_variable("Hosts(env=...)", name, value)
 
 
 @dataclass(frozen=True)
@@ -62,7 +136,7 @@ class Cluster:
     ps: int = 0
     evaluator: bool = False
     gpus: int | None = None
-    launcher: Spark = field(default_factory=Spark)
+    launcher: LauncherSpec = field(default_factory=Spark)
     _: KW_ONLY
     chief: bool = False
     shared_memory: bool = True
@@ -77,7 +151,7 @@ class Cluster:
             check_count("gpus", self.gpus, 0)
         for flag in ("evaluator", "chief", "shared_memory"):
             check_flag(flag, getattr(self, flag))
-        _check_type("launcher", self.launcher, Spark, "Spark()")
+        _check_type("launcher", self.launcher, LauncherSpec, "Spark() or Local()")
         _check_type("timeouts", self.timeouts, Timeouts, "Timeouts(progress_s=3600)")
         if self.network is not None:
             _check_type("network", self.network, str, '"eth1" or "10.2.0.0/16"')
@@ -85,6 +159,43 @@ class Cluster:
             _check_type("ports", self.ports, range, "range(7000, 7100)")
             if not self.ports or min(self.ports) < 1 or max(self.ports) > 65535:
                 raise SpecError(f"ports must hold ports from 1 to 65535; got {self.ports!r}")
+
+
+@dataclass(frozen=True)
+class Role:
+    name: str
+    count: int
+    is_server: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class RoleCluster(Cluster):
+    """A job file's nodes, which run commands. Servers count as `ps` and the rest as `workers`."""
+
+    roles: tuple[Role, ...]
+
+
+def check_variable(place: str, name: object, value: object) -> None:
+    if not isinstance(name, str) or not name or "=" in name or "\0" in name:
+        raise SpecError(f"{place}: {name!r} cannot be the name of a variable")
+    if not isinstance(value, str) or "\0" in value:
+        raise SpecError(f"{place}: the value of {name} must be text, with no NUL character")
+
+
+def _check_python(python: object) -> None:
+    if python is not None:
+        _check_type("python", python, str, '"/opt/venv/bin/python"')
+
+
+def _words(name: str, value: object) -> tuple[str, ...]:
+    """A list as it is, or one text split as a shell would."""
+    try:
+        words = shlex.split(value) if isinstance(value, str) else value
+    except ValueError as error:
+        raise SpecError(f"{name} cannot be split into words: {error}") from None
+    if not isinstance(words, Sequence) or not all(isinstance(w, str | os.PathLike) for w in words):
+        raise SpecError(f"{name} must be a list of strings; got {value!r}")
+    return tuple(map(os.fspath, words))
 
 
 def _check_type(name: str, value: object, kind: type, example: str) -> None:

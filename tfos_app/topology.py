@@ -1,10 +1,15 @@
 """The nodes of a cluster, their names and their `TF_CONFIG`."""
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tfos_app.spec import Cluster
+from tfos_app.spec import Cluster, RoleCluster
+
+ROLES = ("chief", "worker", "ps", "evaluator")
+# TensorFlow's rule for the name of a job.
+ROLE_NAME = re.compile(r"[a-z][a-z0-9_]{0,62}")
 
 
 @dataclass(frozen=True)
@@ -26,18 +31,32 @@ class Node:
     def is_chief(self) -> bool:
         return self.rank == 0
 
+    @property
+    def may_use_gpu(self) -> bool:
+        return self.is_worker or self == EVALUATOR
+
 
 EVALUATOR = Node("evaluator", 0)
 
 
 def workers_of(cluster: Cluster) -> list[Node]:
+    if isinstance(cluster, RoleCluster):
+        places = _places(cluster, servers=False)
+        return [Node(role, index, rank) for rank, (role, index) in enumerate(places)]
     chief = [Node("chief", 0, 0)] if cluster.chief else []
     ranks = range(len(chief), cluster.workers)
     return chief + [Node("worker", index, rank) for index, rank in enumerate(ranks)]
 
 
 def ps_of(cluster: Cluster) -> list[Node]:
+    if isinstance(cluster, RoleCluster):
+        return [Node(role, index) for role, index in _places(cluster, servers=True)]
     return [Node("ps", index) for index in range(cluster.ps)]
+
+
+def _places(cluster: RoleCluster, servers: bool) -> list[tuple[str, int]]:
+    roles = [role for role in cluster.roles if role.is_server == servers]
+    return [(role.name, index) for role in roles for index in range(role.count)]
 
 
 def nodes_of(cluster: Cluster) -> list[Node]:

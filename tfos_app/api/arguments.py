@@ -10,10 +10,11 @@ from tfos_app.controller.job import Job
 from tfos_app.errors import SpecError
 from tfos_app.feed.deal import Dealer
 from tfos_app.feed.sources import SparkSource, plan_readings
+from tfos_app.launch import surroundings
 from tfos_app.node.runtime import VALIDATION_DATA
 from tfos_app.runs.checkpoints import MARKER
 from tfos_app.runs.folder import RunFolder, fresh_name
-from tfos_app.spec import Cluster, check_count
+from tfos_app.spec import Cluster, Spark, check_count
 from tfos_app.topology import workers_of
 
 PathLike = str | os.PathLike[str]
@@ -22,11 +23,21 @@ DEFAULT_RUNS = "tfos-runs"
 
 
 def require_cluster(cluster: Cluster | None) -> Cluster:
+    """The cluster to reserve, or the one that surrounds this process."""
+    if cluster is None or isinstance(cluster, Cluster):
+        cluster = surroundings.applied_to(cluster, os.environ)
     if not isinstance(cluster, Cluster):
         raise SpecError(
-            f"say which nodes to reserve, as in cluster=Cluster(workers=2); got {cluster!r}"
+            f"say which nodes to reserve, as in cluster=Cluster(workers=2); got {cluster!r}. "
+            "None needs a cluster around this process: TF_CONFIG, a Slurm step or a job file."
         )
     return cluster
+
+
+def is_driver(cluster: Cluster) -> bool:
+    """Of the processes that join a cluster, all but one only host their node."""
+    launcher = cluster.launcher
+    return not isinstance(launcher, surroundings.Surroundings) or launcher.task == 0
 
 
 def resolve(uri: PathLike) -> str:
@@ -42,7 +53,7 @@ def with_data(job: Job, datasets: Mapping[str, Any], columns: tuple[str, ...] | 
     """`columns` are those to feed; None feeds all."""
     check_count("max_restarts", job.max_restarts, 0)
     for name, data in datasets.items():
-        if data is not None:
+        if data is not None and is_driver(job.cluster):
             copied = job.cluster.evaluator and name == VALIDATION_DATA
             dealer = Dealer(name, columns, tuple(workers_of(job.cluster)), copied)
             job = _with_source(replace(job, datasets=(*job.datasets, name)), dealer, data)
@@ -74,6 +85,11 @@ def _with_source(job: Job, dealer: Dealer, data: Any) -> Job:
         uri = resolve(data)
         readings = job.folder.patiently(f"listing {uri}", lambda: plan_readings(uri, dealer))
         return replace(job, readings=[*job.readings, *readings])
+    if not isinstance(job.cluster.launcher, Spark):
+        raise SpecError(
+            "without the Spark launcher, data must be the URI of TFRecord or Parquet files; got a "
+            f"{type(data).__name__}. Write it out first, with write_tfrecords or as Parquet."
+        )
     if not type(data).__module__.startswith("pyspark") or not hasattr(data, "repartition"):
         raise SpecError(
             "data must be a Spark DataFrame, an RDD, or the URI of TFRecord or Parquet files; "

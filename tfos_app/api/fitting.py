@@ -2,6 +2,7 @@
 
 import pickle
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from tfos_app.api import arguments
@@ -13,7 +14,7 @@ from tfos_app.errors import SpecError
 from tfos_app.monitoring.board import board_during
 from tfos_app.node.runtime import TRAINING_DATA, VALIDATION_DATA
 from tfos_app.runs.folder import RunFolder
-from tfos_app.spec import Cluster, check_flag
+from tfos_app.spec import Cluster, Spark, check_flag
 from tfos_app.topology import workers_of
 from tfos_app.training.recipe import BatchFunction, Columns, FitFunction, Recipe, Roles, detached
 
@@ -84,8 +85,9 @@ def fit(
     columns = None if preprocess else recipe.roles.columns
     datasets = {TRAINING_DATA: data, VALIDATION_DATA: validation}
     job = arguments.with_data(job, datasets, columns)
-    with board_during(folder.uri, tensorboard):
+    with board_during(folder.uri, arguments.is_driver(cluster) and tensorboard):
         outcome = run_job(job)
+    folder = replace(folder, uri=outcome.run_dir)
     report = outcome.values[workers_of(cluster)[0].name]
     return FitResult(
         report["history"],
@@ -100,6 +102,8 @@ def fit(
 def _check_mode(cluster: Cluster, sync: bool | None, validation: Any) -> None:
     if sync is False and not cluster.ps:
         raise SpecError("sync=False needs a parameter server: use Cluster(workers=..., ps=1)")
+    if (cluster.gpus or 0) > 1 and not isinstance(cluster.launcher, Spark):
+        raise SpecError("fit uses one GPU for each worker. Set gpus=1, and ask for more workers.")
     if cluster.evaluator and validation is None:
         raise SpecError("the evaluator needs rows to score: pass validation=...")
 

@@ -10,6 +10,7 @@ from tfos_app.controller.job import Job
 from tfos_app.controller.pickling import pickle_for_nodes
 from tfos_app.controller.restarts import run_job
 from tfos_app.errors import SpecError
+from tfos_app.launch.choice import describe_launch
 from tfos_app.monitoring.board import board_during
 from tfos_app.node.context import Context, call_with_context
 from tfos_app.node.runtime import TRAINING_DATA
@@ -45,6 +46,11 @@ def run(
     function = pickle_for_nodes(partial(call_with_context, fn), {"fn": fn})
     job = Job(function, cluster, arguments.run_folder(run_dir, cluster), max_restarts)
     job = arguments.with_data(job, {TRAINING_DATA: data}, columns=None)
-    with board_during(job.folder.uri, tensorboard):
+    with board_during(job.folder.uri, arguments.is_driver(cluster) and tensorboard):
         outcome = run_job(job)
-    return RunResult(outcome.values, job.folder.uri, outcome.attempts)
+    return RunResult(outcome.values, outcome.run_dir, outcome.attempts)
+
+
+def plan(cluster: Cluster | None = None) -> str:
+    """Where `run` and `fit` would put each node, and by which commands. Starts nothing."""
+    return describe_launch(arguments.require_cluster(cluster))

@@ -6,14 +6,13 @@ from typing import Annotated
 
 import typer
 
-from tfos_app.cli import monitoring, submitting, sync
+from tfos_app.cli import launchers, launching, monitoring, servers, submitting, sync
 from tfos_app.errors import TfosError
+from tfos_app.spec import Cluster
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for module in (submitting, monitoring, sync):
+for module in (submitting, launching, servers, monitoring, sync):
     app.add_typer(module.commands)
-
-Master = Annotated[str | None, typer.Option(help="Spark's master URL.")]
 
 
 @app.callback()
@@ -29,7 +28,7 @@ def demo(
     out: Annotated[
         str | None, typer.Option(help="A new folder or URI. Default: a temporary folder.")
     ] = None,
-    master: Master = "local[2]",
+    master: launchers.Master = "local[2]",
 ) -> None:
     """Convert MNIST to TFRecords, train with one ps and two workers, and score the model."""
     import tempfile
@@ -44,6 +43,7 @@ def demo(
 
 @app.command()
 def doctor(
+    context: typer.Context,
     workers: Annotated[int, typer.Option(help="Workers to reserve.")] = 2,
     ps: Annotated[int, typer.Option(help="Parameter servers to reserve.")] = 0,
     run_dir: Annotated[
@@ -53,18 +53,24 @@ def doctor(
         list[str] | None, typer.Option(help="A module that the nodes must have. Repeatable.")
     ] = None,
     data_mb: Annotated[int, typer.Option(help="The size of the data to spool, in MB.")] = 0,
-    master: Master = None,
-    conf: Annotated[
-        list[str] | None, typer.Option(help="A Spark property, as KEY=VALUE. Repeatable.")
-    ] = None,
+    launcher: launchers.Launcher = None,
+    hosts: launchers.HostFile = None,
+    ssh: launchers.Ssh = None,
+    python: launchers.Python = None,
+    slurm_options: launchers.SlurmOptions = None,
+    master: launchers.Master = None,
+    conf: launchers.Conf = None,
+    dry_run: launchers.DryRun = False,
 ) -> None:
     """Run the checks that come before training, on every node, and nothing else."""
+    from tfos_app.api.running import plan
     from tfos_app.cli.doctor import examine
-    from tfos_app.cli.spark_session import spark_session
-    from tfos_app.spec import Cluster
 
-    cluster = Cluster(workers, ps)
-    with spark_session("tfos doctor", master, conf or ()):
+    cluster = Cluster(workers, ps, launcher=launchers.choose(context, launchers.Kind.spark))
+    if dry_run:
+        print(plan(cluster))
+        return
+    with launchers.session_for(cluster.launcher, "tfos doctor", master, conf or ()):
         examine(cluster, run_dir, module or (), data_mb)
 
 

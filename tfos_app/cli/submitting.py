@@ -69,7 +69,7 @@ def submit(
     """Pack, upload, and run a job with spark-submit. Exits with the job's status."""
     from tfos_app.yarn import submission
     from tfos_app.yarn.plan import Request, make_plan
-    from tfos_app.yarn.text_files import parse_setting, read_properties
+    from tfos_app.yarn.properties import parse_setting, read_properties
 
     if folder := os.environ.get("YARN_CONF_DIR"):
         os.environ.setdefault("HADOOP_CONF_DIR", folder)

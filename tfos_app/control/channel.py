@@ -26,6 +26,10 @@ class Secret:
         return hmac.digest(self.key, side + nonces, "sha256")
 
 
+class WrongSecret(ConnectionRefusedError):
+    """The other end speaks this protocol, and failed the handshake or hung up on ours."""
+
+
 class Channel:
     """Made by `connect` and `serve` alone, so that nothing is unpickled before the handshake."""
 
@@ -138,8 +142,10 @@ def _challenge(connection: socket.socket, secret: Secret) -> None:
 
 
 def _expect(connection: socket.socket, proof: bytes) -> None:
-    if not hmac.compare_digest(_read(connection, _PROOF_BYTES), proof):
-        raise ConnectionRefusedError("the other end does not know this run's secret")
+    with contextlib.suppress(ConnectionResetError):
+        if hmac.compare_digest(_read(connection, _PROOF_BYTES), proof):
+            return
+    raise WrongSecret("the other end does not know this run's secret")
 
 
 def _read(connection: socket.socket, size: int) -> bytearray:

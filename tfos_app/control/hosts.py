@@ -1,10 +1,13 @@
 """What a host has, and whether a node can run on it."""
 
+import os
 import platform
 import socket
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
+
+from tfos_app.errors import LaunchError
 
 OLDEST_GLIBC = (2, 28)
 _DISTRIBUTIONS = {
@@ -34,6 +37,24 @@ def this_host() -> HostFacts:
     )
 
 
+def private_folder(name: str) -> Path:
+    """A folder under the user's home that nobody else can enter."""
+    folder = Path("~", ".tfos", name)
+    try:
+        folder = folder.expanduser()
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        folder.chmod(0o700)
+    except (OSError, RuntimeError) as error:
+        raise LaunchError(
+            f"cannot make {folder}: {error}. Point HOME at your own folder."
+        ) from None
+    return folder
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def unfit(host: HostFacts) -> str | None:
     """Why TensorFlow cannot load on the host, if it cannot."""
     if host.glibc and tuple(map(int, _release(host.glibc))) < OLDEST_GLIBC:
@@ -56,7 +77,7 @@ def mismatch(one: HostFacts, other: HostFacts, places: tuple[str, str]) -> str |
         if _release(first) != _release(second):
             return (
                 f"{program} is {first} on {places[0]} and {second} on {places[1]}. Install the "
-                "same release on all hosts, and point PYSPARK_PYTHON at it."
+                "same release on all hosts, and point PYSPARK_PYTHON or python=... at it."
             )
     return None
 

@@ -4,6 +4,7 @@ import errno
 import ipaddress
 import random
 import socket
+from collections.abc import Iterable
 
 import psutil
 
@@ -21,13 +22,48 @@ def address_on(network: str) -> str:
     for interface, address in found:
         if network == interface or _in_subnet(address, network):
             return address
-    if _is_own_address(network):
+    if is_own_address(network):
         return network
     listed = ", ".join(f"{interface} {address}" for interface, address in found)
     raise LaunchError(
         f"{socket.gethostname()} has no address on {network!r}; it has {listed}. "
         "Set Cluster(network=...) to an interface name or a subnet that every host has."
     )
+
+
+def resolve_host(name: str) -> str:
+    found = socket.getaddrinfo(name.strip("[]"), None, type=socket.SOCK_STREAM)
+    # Like the JVM, prefer IPv4.
+    return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
+
+
+def address_towards(hosts: Iterable[str]) -> str:
+    """This host's address on its route to `hosts`. Loopback only if they are all this host."""
+    routes, problem = [], "there is none"
+    for host in hosts:
+        try:
+            routes.append(_route_to(resolve_host(host)))
+        except (OSError, UnicodeError) as error:
+            problem = f"{host}: {error}"
+        if routes and not is_loopback(routes[-1]):
+            return routes[-1]
+    if not routes:
+        raise LaunchError(
+            f"{socket.gethostname()} has no route to any host ({problem}). Check the names, or "
+            "set Cluster(network=...)."
+        )
+    return routes[0]
+
+
+def is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback
+
+
+def _route_to(address: str) -> str:
+    # Connecting a datagram socket looks the route up, and sends nothing.
+    with socket.socket(_family(address), socket.SOCK_DGRAM) as probe:
+        probe.connect((address, 9))
+        return str(probe.getsockname()[0])
 
 
 def bind(address: str, ports: range | None) -> socket.socket:
@@ -49,18 +85,36 @@ def bind(address: str, ports: range | None) -> socket.socket:
     )
 
 
-def hold_for_tensorflow(address: str, ports: range | None) -> socket.socket:
+def bind_exactly(address: str, port: int, advice: str) -> socket.socket:
+    """For a port that others know beforehand, so that one just used must serve again at once."""
+    try:
+        return _bound(address, port, reuse=True)
+    except OSError as error:
+        raise LaunchError(
+            f"{socket.gethostname()} cannot listen on port {port}: {error.strerror}. {advice}"
+        ) from None
+
+
+def hold_for_tensorflow(address: str, ports: range | int | None) -> socket.socket:
     """Keeps a port from other programs, and still lets TensorFlow listen on it."""
     # TensorFlow takes the port on every interface, so it must be free on all of them.
-    held = bind("::" if ":" in address else "0.0.0.0", ports)
+    everywhere = "::" if ":" in address else "0.0.0.0"
+    if isinstance(ports, int):
+        return bind_exactly(everywhere, ports, "Free it, or give the host another port.")
+    held = bind(everywhere, ports)
     # Set after binding: other holders are still refused, and a listener that sets it too is not.
     held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     return held
 
 
-def _bound(address: str, port: int) -> socket.socket:
-    candidate = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
+def _family(address: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in address else socket.AF_INET
+
+
+def _bound(address: str, port: int, reuse: bool = False) -> socket.socket:
+    candidate = socket.socket(_family(address))
     try:
+        candidate.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, reuse)
         candidate.bind((address, port))
     except OSError:
         candidate.close()
@@ -75,7 +129,7 @@ def _in_subnet(address: str, network: str) -> bool:
         return False
 
 
-def _is_own_address(text: str) -> bool:
+def is_own_address(text: str) -> bool:
     try:
         _bound(str(ipaddress.ip_address(text)), 0).close()
     except (ValueError, OSError):

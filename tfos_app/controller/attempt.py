@@ -14,8 +14,9 @@ from tfos_app.controller.coordinator import Coordinator
 from tfos_app.controller.members import blame_for_stall
 from tfos_app.controller.switchboard import Switchboard
 from tfos_app.errors import LaunchError, TfosError
-from tfos_app.launch import Launch, Launcher
 from tfos_app.launch.failures import Cancelled, Lost
+from tfos_app.launch.protocols import Launch, Launcher
+from tfos_app.spec import RoleCluster
 
 _POLL_S = 0.05
 # After a symptom, how long its cause gets to show up.
@@ -31,11 +32,7 @@ def run_attempt(
 ) -> dict[str, Any]:
     """The nodes' return values, by name."""
     job, board = coordinator.job, Switchboard()
-    bound, advertised = launcher.driver_addresses()
-    if job.cluster.network:
-        # A driver on an edge host may not be on the nodes' network.
-        with contextlib.suppress(LaunchError):
-            bound = advertised = network.address_on(job.cluster.network)
+    bound, advertised = _driver_addresses(job.cluster.network, launcher)
     listener = network.bind(bound, job.cluster.ports)
     ticket = messages.Ticket(
         controller=(advertised, listener.getsockname()[1]),
@@ -58,6 +55,15 @@ def run_attempt(
     return {m.node.name: pickle.loads(m.value) for m in coordinator.members if m.value is not None}
 
 
+def _driver_addresses(chosen_network: str | None, launcher: Launcher) -> tuple[str, str]:
+    if chosen_network:
+        # A driver on an edge host may not be on the nodes' network.
+        with contextlib.suppress(LaunchError):
+            address = network.address_on(chosen_network)
+            return address, address
+    return launcher.driver_addresses()
+
+
 class _Supervisor:
     def __init__(
         self,
@@ -70,6 +76,7 @@ class _Supervisor:
         self._coordinator = coordinator
         self._members = coordinator.members
         self._clock = coordinator.clock
+        self._cluster = coordinator.job.cluster
         self._timeouts = coordinator.job.cluster.timeouts
         self._board = board
         self._launch = launch
@@ -123,7 +130,9 @@ class _Supervisor:
         return bool(self._coordinator.incidents or self._launch.failure())
 
     def _others_than_ps_are_done(self) -> bool:
-        return all(member.is_done for member in self._members if member.node.role != "ps")
+        # A job file's servers end by themselves, once they hear that the others have.
+        everyone = isinstance(self._cluster, RoleCluster)
+        return all(m.is_done for m in self._members if everyone or m.node.role != "ps")
 
     def _await_ps(self) -> None:
         """A ps often blocks for ever in `server.join()`, so only a busy one is waited for."""
@@ -146,7 +155,7 @@ class _Supervisor:
         if self._sigterm.is_set():
             coordinator.terminate("the driver", "")
         running = [member for member in self._members if member.value is None]
-        silences = (member.silence(now, self._timeouts) for member in running)
+        silences = (member.silence(now, self._cluster) for member in running)
         incident = self._sigterm_overdue() or next(filter(None, silences), None) or self._stall()
         if incident:
             coordinator.incidents.append(incident)
@@ -165,7 +174,7 @@ class _Supervisor:
 
     def _stall(self) -> Incident | None:
         coordinator, now = self._coordinator, self._clock.now
-        absent = [member.node.name for member in self._members if member.hello is None]
+        absent = [member.node for member in self._members if member.hello is None]
         if absent and (prepared := self._launch.preparation()) is not None:
             if prepared != self._prepared:
                 self._prepared, coordinator.moved_at = prepared, now
@@ -183,8 +192,8 @@ class _Supervisor:
         if absent:
             raise LaunchError(
                 f"{len(self._members)} nodes are needed, and {len(absent)} of them had not started "
-                f"after {limit_s:g} s without progress. Other jobs may hold the slots. Free them, "
-                "or raise Timeouts(startup_s=...)."
+                f"after {limit_s:g} s without progress. {self._launch.why_absent(absent)}, or "
+                "raise Timeouts(startup_s=...)."
             )
         return blame_for_stall(self._members, coordinator.started, self._timeouts)
 
@@ -202,7 +211,9 @@ class _Supervisor:
         elif isinstance(failure, Lost) and (incident.awaits_scheduler or not incidents):
             # The first agent to go may be a bystander, whose task the scheduler ended.
             if lost := [member for member in self._members if member.node == failure.node]:
-                incident = causes.disconnected(lost[0].node.name, lost[0].host)
+                incident = causes.disconnected(
+                    lost[0].node.name, lost[0].host, self._cluster.launcher
+                )
             incident = causes.with_detail(incident, f"The scheduler said: {failure}")
         if incident.cause.kind == "terminated" and self._coordinator.sigterm:
             who, host, _ = self._coordinator.sigterm

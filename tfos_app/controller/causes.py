@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from tfos_app.control.messages import Raised
 from tfos_app.errors import RootCause
+from tfos_app.spec import Cluster, LauncherSpec, RoleCluster
 
 _PEER_LOSS = {"PeerLost", "UnavailableError", "CancelledError", "AbortedError"}
 _WILL_REPEAT = {
@@ -14,10 +15,6 @@ _WILL_REPEAT = {
     *("TypeError", "ValueError", "FileNotFoundError", "PermissionError", "StorageRefused"),
     *("InvalidArgumentError", "UnimplementedError", "ResourceExhaustedError", "SpecError"),
 }
-MEMORY_HINT = (
-    "The usual sender of SIGKILL is a memory limit. Nodes run outside the JVM's heap, so raise "
-    "spark.executor.memoryOverhead, or lower batch_size."
-)
 
 
 @dataclass(frozen=True)
@@ -43,7 +40,7 @@ def raised(node: str, host: str, report: Raised) -> Incident:
         return terminated(node, host, "after a checkpoint")
     detail = report.traceback
     if "ModuleNotFoundError" in report.classes:
-        detail += f"\nInstall the module in the Python that the executors use on {host}."
+        detail += f"\nInstall the module in the Python that the nodes use on {host}."
     # TensorFlow passes a peer's error on under that error's own type.
     passed_on = "ollective ops is abort" in report.message or "PeerLost" in report.message
     is_symptom = passed_on or not _PEER_LOSS.isdisjoint(report.classes)
@@ -54,25 +51,34 @@ def raised(node: str, host: str, report: Raised) -> Incident:
     )
 
 
-def exited(node: str, host: str, status: int, last_output: Iterable[str]) -> Incident:
+def exited(
+    node: str, host: str, status: int, last_output: Iterable[str], cluster: Cluster
+) -> Incident:
     how = f"exit code {status}" if status >= 0 else f"killed by {_signal_name(-status)}"
     lines = [f"  | {line}" for line in last_output]
+    # An exit code is how a command raises.
+    if isinstance(cluster, RoleCluster) and status > 0:
+        return Incident(RootCause("raised", node, host, f"failed, {how}", "\n".join(lines)))
     if status == -signal.SIGKILL:
-        lines.append(MEMORY_HINT)
+        lines.append(
+            f"The usual sender of SIGKILL is a memory limit. {cluster.launcher._more_memory}, or "
+            "lower batch_size."
+        )
     return Incident(RootCause("vanished", node, host, f"vanished, {how}", "\n".join(lines)))
 
 
-def disconnected(node: str, host: str) -> Incident:
+def disconnected(node: str, host: str, launcher: LauncherSpec) -> Incident:
     advice = (
-        "Its executor or Python worker was killed, or the network failed. If a memory limit did "
-        "it, raise spark.executor.memoryOverhead."
+        "What held it was killed, or the network failed. Was it a memory limit? "
+        f"{launcher._more_memory}."
     )
-    cause = RootCause("vanished", node, host, "vanished with its executor", advice)
+    cause = RootCause("vanished", node, host, f"vanished with its {launcher._holder}", advice)
     return Incident(cause, awaits_scheduler=True)
 
 
-def silent(node: str, host: str, seconds: float, whole_host: bool) -> Incident:
-    what = "its executor is frozen or cut off" if whole_host else "its process is frozen"
+def silent(node: str, host: str, seconds: float, holder: str | None) -> Incident:
+    """`holder` is what holds the node, if that is silent too."""
+    what = f"its {holder} is frozen or cut off" if holder else "its process is frozen"
     summary = f"no heartbeat for {seconds:g} s, so {what} (Timeouts(heartbeat_s=...))"
     return Incident(RootCause("frozen", node, host, summary))
 

@@ -11,6 +11,7 @@ from tfos_app.controller.members import Clock, Member
 from tfos_app.controller.switchboard import Closed, Event
 from tfos_app.errors import LaunchError, SpecError
 from tfos_app.runs.lease import Lease
+from tfos_app.spec import RoleCluster
 from tfos_app.topology import Node, nodes_of
 
 
@@ -60,6 +61,7 @@ class Coordinator:
             self._tell_nodes(messages.Terminate())
 
     def _from_agent(self, member: Member, message: Any) -> None:
+        name, cluster = member.node.name, self.job.cluster
         match message:
             case messages.Beat(active=True):
                 member.busy_at = self.clock.now
@@ -69,19 +71,19 @@ class Coordinator:
             case messages.Output(lines):
                 member.busy_at = self.clock.now
                 member.last_output.extend(lines)
-                self.console.output(member.node.name, lines)
+                self.console.output(name, lines)
             case messages.Spooled(summaries):
                 member.summaries = summaries
                 self._start_if_prepared()
             case messages.Stacks(text):
                 member.stacks = text
             case messages.Exited(status) if member.value is None and not self.ending:
-                name, output = member.node.name, member.last_output
-                self.incidents.append(causes.exited(name, member.host, status, output))
+                output = member.last_output
+                self.incidents.append(causes.exited(name, member.host, status, output, cluster))
             case Closed():
                 member.agent = None
                 if member.value is None and not self.ending:
-                    self.incidents.append(causes.disconnected(member.node.name, member.host))
+                    self.incidents.append(causes.disconnected(name, member.host, cluster.launcher))
 
     def _from_node(self, member: Member, message: Any) -> None:
         match message:
@@ -143,7 +145,8 @@ class Coordinator:
     def _raised(self, member: Member, report: messages.Raised) -> None:
         if self.ending:
             return
-        if self.job.is_fit or not self.started:
+        is_our_code = self.job.is_fit or isinstance(self.job.cluster, RoleCluster)
+        if is_our_code or not self.started:
             for refusal in (SpecError, LaunchError):
                 if refusal.__name__ in report.classes:
                     raise refusal(report.message)

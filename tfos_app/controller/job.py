@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from tfos_app.feed.sources import Reading, SparkSource
 from tfos_app.runs.folder import RunFolder
+from tfos_app.runs.logs import PART_EVERY_S
 from tfos_app.spec import Cluster
 
 
@@ -21,3 +22,4 @@ class Job:
     is_fit: bool = False
     resume: bool = True
     verbose: bool = True
+    log_every_s: float = PART_EVERY_S

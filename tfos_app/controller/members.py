@@ -10,7 +10,7 @@ from tfos_app.control.channel import Outbox
 from tfos_app.control.messages import AgentHello
 from tfos_app.controller import causes
 from tfos_app.controller.causes import Incident
-from tfos_app.spec import Timeouts
+from tfos_app.spec import Cluster, Timeouts
 from tfos_app.topology import Node
 
 
@@ -68,15 +68,15 @@ class Member:
         if self.link:
             self.link.post(message)
 
-    def silence(self, now: float, timeouts: Timeouts) -> Incident | None:
-        limit_s = timeouts.heartbeat_s
+    def silence(self, now: float, cluster: Cluster) -> Incident | None:
+        limit_s = cluster.timeouts.heartbeat_s
         if self.agent is None:
             return None
         if now - self.agent_heard_at > limit_s:
-            return causes.silent(self.node.name, self.host, limit_s, whole_host=True)
+            return causes.silent(self.node.name, self.host, limit_s, cluster.launcher._holder)
         # A long call into C can hold up the node's beats; it then shows as processor time.
         if now - max(self.alive_at, self.busy_at) > limit_s:
-            return causes.silent(self.node.name, self.host, limit_s, whole_host=False)
+            return causes.silent(self.node.name, self.host, limit_s, holder=None)
         return None
 
 

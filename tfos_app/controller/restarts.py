@@ -4,16 +4,21 @@ import os
 import signal
 import threading
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from tfos_app.control.signals import on_sigterm
 from tfos_app.controller.attempt import run_attempt
-from tfos_app.controller.causes import AttemptFailed
+from tfos_app.controller.causes import AttemptFailed, cancelled
 from tfos_app.controller.console import Console
 from tfos_app.controller.coordinator import Coordinator
 from tfos_app.controller.job import Job
 from tfos_app.errors import JobFailed, LaunchError, SpecError
-from tfos_app.launch import Launcher, launcher_for
+from tfos_app.launch.choice import launcher_for
+from tfos_app.launch.failures import Cancelled
+from tfos_app.launch.meeting import take_part
+from tfos_app.launch.protocols import Launcher
+from tfos_app.launch.surroundings import Surroundings
 from tfos_app.runs.folder import fresh_name
 from tfos_app.runs.lease import Lease, check_held
 from tfos_app.runs.logs import LogWriter
@@ -25,10 +30,16 @@ _MOST_NAMES = 20
 class Outcome:
     values: dict[str, Any]
     attempts: int
+    run_dir: str
 
 
 def run_job(job: Job) -> Outcome:
-    launcher = launcher_for(job.cluster, job.spark_sources, job.is_fit)
+    if isinstance(job.cluster.launcher, Surroundings):
+        return take_part(job.cluster, partial(_run_with, job))
+    return _run_with(job, launcher_for(job.cluster, job.spark_sources, job.is_fit))
+
+
+def _run_with(job: Job, launcher: Launcher) -> Outcome:
     launcher.check()
     job.folder.open()
     sigterm = threading.Event()
@@ -54,11 +65,11 @@ def _run_attempts(job: Job, launcher: Launcher, lease: Lease, sigterm: threading
     while True:
         name = f"{call}-attempt-{number}"
         lease.journal.begin_attempt(name)
-        log = LogWriter(job.folder, name)
+        log = LogWriter(job.folder, name, job.log_every_s)
         with Console(log, show_progress=job.is_fit and job.verbose) as console:
             try:
                 coordinator = Coordinator(job, number, lease, console)
-                return Outcome(run_attempt(coordinator, launcher, sigterm), number)
+                return Outcome(run_attempt(coordinator, launcher, sigterm), number, job.folder.uri)
             except AttemptFailed as failure:
                 lease.journal.fail_attempt(failure.cause)
                 error = _job_failed(job, number, failure)
@@ -69,6 +80,8 @@ def _run_attempts(job: Job, launcher: Launcher, lease: Lease, sigterm: threading
         check_held(job.folder, lease.uri)
         try:
             launcher.await_replacements(sigterm)
+        except Cancelled as reason:
+            raise JobFailed(error.args[0], cancelled(str(reason)).cause) from None
         except LaunchError as shortage:
             raise JobFailed(
                 f"{error.args[0]}\nCannot restart: {shortage}", error.root_cause

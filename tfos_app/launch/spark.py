@@ -20,6 +20,7 @@ from tfos_app.launch import spark_slots, spark_tasks
 from tfos_app.launch.spark_errors import explain
 from tfos_app.session import active_session
 from tfos_app.spec import Cluster
+from tfos_app.topology import Node
 
 _CANCEL_WAIT_S = 10
 
@@ -36,11 +37,11 @@ class SparkLauncher:
     def driver_addresses(self) -> tuple[str, str]:
         conf = self._context.getConf()
         advertised = conf.get("spark.driver.host", "localhost")
-        bound = spark_tasks.resolve_host(conf.get("spark.driver.bindAddress", advertised))
+        bound = network.resolve_host(conf.get("spark.driver.bindAddress", advertised))
         if bound in ("0.0.0.0", "::"):
             # Behind NAT, the advertised address is not ours to bind.
             with contextlib.suppress(LaunchError, OSError):
-                bound = network.address_on(spark_tasks.resolve_host(advertised))
+                bound = network.address_on(network.resolve_host(advertised))
         return bound, advertised.strip("[]")
 
     def check(self) -> None:
@@ -106,6 +107,9 @@ class SparkLaunch:
     def failure(self) -> Exception | None:
         return self._failure
 
+    def why_absent(self, nodes: Sequence[Node]) -> str:
+        return "Other jobs may hold the slots. Free them"
+
     def close(self, wait_s: float) -> None:
         self._thread.join(wait_s)
         self._closed.set()
@@ -149,7 +153,8 @@ def _running_context() -> SparkContext:
     session = active_session()
     if session is None:
         raise SpecError(
-            "no Spark session is running. Start one first, with SparkSession.builder.getOrCreate()."
+            "no Spark session is running. Start one first, with SparkSession.builder.getOrCreate(),"
+            " or choose another launcher, as in Cluster(launcher=Local())."
         )
     if type(session).__module__.startswith("pyspark.sql.connect"):
         raise SpecError(

@@ -1,6 +1,5 @@
 """What a Spark application has to offer, and which task hosts which node."""
 
-import os
 import re
 import threading
 import time
@@ -9,6 +8,7 @@ from typing import Any
 
 from pyspark import SparkContext
 
+from tfos_app.control.hosts import usable_cores
 from tfos_app.errors import LaunchError, SpecError
 from tfos_app.launch import ADD_EXECUTORS
 from tfos_app.spec import Cluster, Timeouts
@@ -40,7 +40,7 @@ def plan(context: SparkContext, cluster: Cluster) -> Plan:
     # On one machine the other roles ride along with the workers, and need no slot.
     workers, others = workers_of(cluster), nodes_of(cluster)[cluster.workers :]
     shared = tuple((node, *others[n :: len(workers)]) for n, node in enumerate(workers))
-    cores = min(_slots(context) * task_cpus, _usable_cores()) // len(workers)
+    cores = min(_slots(context) * task_cpus, usable_cores()) // len(workers)
     return Plan(shared, max(1, cores), is_local=True, barrier=not _is_dynamic(context))
 
 
@@ -140,7 +140,3 @@ def _is_on(context: SparkContext, key: str) -> bool:
 
 def _number(context: SparkContext, key: str, default: int) -> int:
     return max(default and 1, int(float(context.getConf().get(key, str(default)))))
-
-
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

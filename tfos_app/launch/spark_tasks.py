@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import socket
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -10,6 +9,7 @@ import pyarrow as pa
 from pyspark import BarrierTaskContext, TaskContext
 
 from tfos_app.control.messages import Ticket
+from tfos_app.control.network import resolve_host
 from tfos_app.feed.columns import Batch, from_arrow
 from tfos_app.feed.deal import Dealer
 from tfos_app.feed.rows import batches_from_rows
@@ -78,14 +78,8 @@ def _address(context: TaskContext, ticket: Ticket, layout: Plan) -> str | None:
     return resolve_host(name) if name and name != "0.0.0.0" else None
 
 
-def resolve_host(name: str) -> str:
-    found = socket.getaddrinfo(name.strip("[]"), None, type=socket.SOCK_STREAM)
-    # Like the JVM, prefer IPv4.
-    return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
-
-
 def _gpus(context: TaskContext, node: Node, wanted: int | None) -> tuple[str, ...]:
     resource = context.resources().get("gpu")
-    if node.role == "ps" or resource is None:
+    if not node.may_use_gpu or resource is None:
         return ()
     return tuple(resource.addresses[:wanted])

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
+from pyarrow import parquet
 
 from tfos_app import storage
 from tfos_app.errors import SpecError, StorageError
@@ -83,6 +84,16 @@ def to_dataframe(spark: SparkSession, digits: Digits, partitions: int = 10) -> D
 
     numbers = spark.range(len(labels), numPartitions=partitions)
     return numbers.mapInArrow(look_up, "image array<smallint>, label bigint")
+
+
+def write_parquet(source: str | Path, output: str) -> None:
+    """The training split as one file of the same columns, with no Spark."""
+    images, labels = load_split(storage.resolve(source), "train")
+    pixels = pa.FixedSizeListArray.from_arrays(images.ravel(), PIXELS)
+    file = pa.BufferOutputStream()
+    # Several row groups, so that the workers can share the reading.
+    parquet.write_table(pa.table({"image": pixels, "label": labels}), file, row_group_size=5000)
+    storage.write_bytes(storage.resolve(output), file.getvalue().to_pybytes())
 
 
 def convert(

@@ -19,6 +19,7 @@ from tfos_app.node.process import STACKS_FILE, Briefing
 from tfos_app.node.reports import describe
 from tfos_app.node.runtime import Runtime
 from tfos_app.runs.folder import RunFolder
+from tfos_app.spec import RoleCluster
 from tfos_app.storage import settings
 from tfos_app.topology import cluster_spec, tf_config
 
@@ -53,7 +54,8 @@ def _call_function(briefing: Briefing, link: Link) -> object:
     ticket, node = briefing.ticket, briefing.seat.node
     code: messages.Code = link.receive()
     folder = RunFolder(ticket.run_dir, ticket.cluster.timeouts.storage_s)
-    checks.probe_storage(folder, code.lease_uri, node)
+    if not isinstance(ticket.cluster, RoleCluster):
+        checks.probe_storage(folder, code.lease_uri, node)
     if ticket.is_fit:
         _import_tensorflow()
     function = checks.load_function(code.function)

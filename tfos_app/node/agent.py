@@ -18,6 +18,7 @@ from tfos_app.feed.deal import Parcel
 from tfos_app.node.intake import Intake, deal_files
 from tfos_app.node.process import NodeProcess, Seat
 from tfos_app.node.reports import describe
+from tfos_app.spec import RoleCluster
 from tfos_app.storage import settings
 from tfos_app.topology import Node
 
@@ -83,10 +84,11 @@ class Agent:
         address = seat.address or self._channel.local_address
         if cluster.network:
             address = network.address_on(cluster.network)
-        held = resources.enter_context(network.hold_for_tensorflow(address, cluster.ports))
+        self._held = network.hold_for_tensorflow(address, seat.port or cluster.ports)
+        resources.enter_context(self._held)
         listener = network.bind(address, cluster.ports)
         resources.enter_context(serve(listener, self._ticket.secret, self._receive_rows))
-        ports = held.getsockname()[1], listener.getsockname()[1]
+        ports = self._held.getsockname()[1], listener.getsockname()[1]
         return messages.AgentHello(seat.node, this_host(), address, *ports)
 
     def _receive_rows(self, channel: Channel) -> None:
@@ -120,6 +122,9 @@ class Agent:
             self._channel.try_send(messages.Output([text]))
 
     def _start_reading(self, roster: messages.Roster) -> None:
+        if isinstance(self._ticket.cluster, RoleCluster):
+            # Every node has its port now, and a command may not bind as TensorFlow does.
+            self._held.close()
         readers = self._ticket.cluster.workers if self._node in roster.feed_addresses else 0
         # The launcher is always one of the senders, even if it has no rows.
         self.intake.expect(1 + readers)
@@ -160,7 +165,8 @@ def _reach_controller(ticket: Ticket) -> Channel:
         host, port = ticket.controller
         raise LaunchError(
             f"{socket.gethostname()} cannot reach the driver at {host}, port {port}: {error}. "
-            "Check spark.driver.host, or set Cluster(network=..., ports=...) to pass a firewall."
+            "Set Cluster(network=..., ports=...) to choose a route or pass a firewall. On Spark, "
+            "check spark.driver.host too."
         ) from None
 
 

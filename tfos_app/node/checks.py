@@ -38,8 +38,8 @@ def _naming_missing_modules() -> Iterator[None]:
 
 def missing_module(name: str | None, host: str) -> str:
     return (
-        f"the module {name!r} is missing on {host}. Install it in the executors' Python, which "
-        "PYSPARK_PYTHON names, or ship it with --py-files or SparkContext.addPyFile."
+        f"the module {name!r} is missing on {host}. Install it in the nodes' Python. On Spark, "
+        "PYSPARK_PYTHON names that, and --py-files or SparkContext.addPyFile ships a module."
     )
 
 

@@ -17,11 +17,11 @@ import psutil
 
 from tfos_app.control.messages import Ticket
 from tfos_app.errors import LaunchError
+from tfos_app.node.usage import Usage
 from tfos_app.topology import Node
 
 STACKS_FILE = "stacks.txt"
 _LONGEST_LINE_BYTES = 1 << 16
-_BUSY_FRACTION_OF_A_CORE = 0.1
 # Spark ends its Python workers with SIGKILL, so another process has to do the cleaning. It acts
 # when its input closes, however the agent ended.
 _JANITOR = """
@@ -45,6 +45,8 @@ class Seat:
     """None leaves the host's devices as they are."""
     scratch_parent: str | None = None
     import_path: tuple[str, ...] = ()
+    port: int | None = None
+    """TensorFlow's. None takes a free one."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,7 @@ class NodeProcess:
         os.write(self._janitor.stdin.fileno(), b"%d\n" % self._child.pid)
         with contextlib.suppress(BrokenPipeError), self._child.stdin as pipe:
             pickle.dump(Briefing(ticket, seat, self.scratch), pipe)
-        self._usage = (time.monotonic(), 0.0)
+        self._usage = Usage()
 
     def output(self) -> Iterator[list[str]]:
         """Lines as they come, until the process has exited."""
@@ -100,12 +102,7 @@ class NodeProcess:
 
     def was_busy(self) -> bool:
         """Whether the node, or a process that it started, has worked since the last call."""
-        now, used = time.monotonic(), 0.0
-        with contextlib.suppress(psutil.Error):
-            node = psutil.Process(self._child.pid)
-            used = sum(sum(each.cpu_times()[:4]) for each in [node, *node.children(recursive=True)])
-        (then, used_before), self._usage = self._usage, (now, used)
-        return used - used_before > _BUSY_FRACTION_OF_A_CORE * (now - then)
+        return self._usage.was_busy(self._child.pid)
 
     def stacks(self) -> str:
         dump = self.scratch / STACKS_FILE
@@ -137,7 +134,7 @@ def _make_scratch(parent: str | None) -> Path:
         return Path(tempfile.mkdtemp(prefix="tfos-node-", dir=parent))
     except OSError as error:
         raise LaunchError(
-            f"cannot make a scratch folder: {error}. Set TFOS_SCRATCH_DIR on the executors to a "
+            f"cannot make a scratch folder: {error}. Set TFOS_SCRATCH_DIR on the hosts to a "
             "folder on a local disk."
         ) from None
 

@@ -9,13 +9,14 @@ from tfos_app import storage
 from tfos_app.errors import StorageError
 from tfos_app.runs.folder import RunFolder
 
-_PART_EVERY_S = 30
+PART_EVERY_S = 30
 _LAST_PART_TIMEOUT_S = 5
 _MOST_WAITING_LINES = 200_000
 
 
 class LogWriter:
-    def __init__(self, folder: RunFolder, prefix: str) -> None:
+    def __init__(self, folder: RunFolder, prefix: str, every_s: float = PART_EVERY_S) -> None:
+        self._every_s = every_s
         self._prefix = storage.join(folder.logs, prefix)
         self._timeout_s = min(_LAST_PART_TIMEOUT_S, folder.storage_timeout_s)
         self._lines: deque[str] = deque(maxlen=_MOST_WAITING_LINES)
@@ -32,7 +33,7 @@ class LogWriter:
         self._thread.join()
 
     def _keep_up(self) -> None:
-        while not self._closing.wait(_PART_EVERY_S):
+        while not self._closing.wait(self._every_s):
             self._write_part()
         self._write_part()
 

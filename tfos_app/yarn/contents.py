@@ -16,7 +16,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from tfos_app.errors import SpecError
-from tfos_app.yarn.text_files import read_text
+from tfos_app.formats.text import read_text
 
 PACKAGE = Path(__file__).parents[1]
 # The cluster's own spark-submit brings these, in the release that its JVMs speak.

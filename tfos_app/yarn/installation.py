@@ -17,7 +17,7 @@ from pathlib import Path
 from tfos_app import storage
 from tfos_app.errors import SpecError
 from tfos_app.storage import hadoop_conf
-from tfos_app.yarn.text_files import read_properties
+from tfos_app.yarn.properties import read_properties
 
 STORAGE_S = 60
 

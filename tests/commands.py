@@ -1,0 +1,41 @@
+"""Running `tfos`, the jobs and Slurm's commands as a user would."""
+
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+# What a shell would change, if one ever saw it unquoted.
+AWKWARD = """a 'b' "c" $HOME `id` $(id); d & e \\ * % # é"""
+
+
+def run(*words, status=0, **options):
+    """All that it printed."""
+    done = subprocess.run(
+        list(map(str, words)),
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=300,
+        **options,
+    )
+    assert done.returncode == status, done.stdout[-6000:]
+    return done.stdout
+
+
+def tfos_command(*words, **options):
+    return run(sys.executable, "-m", "tfos_app", *words, **options)
+
+
+def slurm_jobs():
+    return run("squeue", "--noheader", "--format=%i").split()
+
+
+def free_ports(count):
+    probes = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
+    ports = [probe.getsockname()[1] for probe in probes]
+    for probe in probes:
+        probe.close()
+    return ports

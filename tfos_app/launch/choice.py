@@ -1,0 +1,44 @@
+"""From a cluster to its launcher."""
+
+from collections.abc import Sequence
+
+from tfos_app.feed.sources import SparkSource
+from tfos_app.launch.commands import CommandLauncher
+from tfos_app.launch.hosts import HostsLauncher
+from tfos_app.launch.local import LocalLauncher
+from tfos_app.launch.protocols import Launcher
+from tfos_app.launch.slurm import slurm_launcher
+from tfos_app.launch.surroundings import Surroundings
+from tfos_app.spec import Cluster, Hosts, Slurm, Spark
+from tfos_app.topology import nodes_of
+
+
+def launcher_for(cluster: Cluster, sources: Sequence[SparkSource], is_fit: bool) -> Launcher:
+    if isinstance(cluster.launcher, Spark):
+        from tfos_app.launch.spark import SparkLauncher
+
+        return SparkLauncher(cluster, sources, is_fit)
+    return _command_launcher(cluster)
+
+
+def describe_launch(cluster: Cluster) -> str:
+    """The plan, for people. Nothing is started."""
+    if isinstance(cluster.launcher, Spark):
+        names = ", ".join(node.name for node in nodes_of(cluster))
+        return (
+            f"Launcher: Spark, as tasks of one stage\n  {names}\n"
+            "  Each node takes a task slot, except that on a local master only workers do"
+        )
+    if isinstance(cluster.launcher, Surroundings):
+        return cluster.launcher.describe()
+    return _command_launcher(cluster).describe()
+
+
+def _command_launcher(cluster: Cluster) -> CommandLauncher:
+    match cluster.launcher:
+        case Hosts() as hosts:
+            return HostsLauncher(cluster, hosts)
+        case Slurm() as slurm:
+            return slurm_launcher(cluster, slurm)
+        case _:
+            return LocalLauncher(cluster)

@@ -1,0 +1,1 @@
+"""Standing TensorFlow servers, which outlive the command that starts them."""

@@ -1,0 +1,29 @@
+"""One TensorFlow server, in this process."""
+
+import json
+import os
+import signal
+import sys
+import threading
+from collections.abc import Mapping
+
+from tfos_app.control import network
+
+
+def serve(cluster: Mapping[str, list[str]], role: str, index: int) -> None:
+    """Until SIGTERM or Ctrl-C."""
+    own = cluster[role][index]
+    host, _, port = own.rpartition(":")
+    with network.hold_for_tensorflow(host, int(port)):
+        import tensorflow as tf
+
+        _server = tf.distribute.Server(cluster, role, index, "grpc")
+    # A server cannot be stopped, and Python would wait for it at exit.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: os._exit(0))
+    print(f"Serving {role}:{index} at {own}", flush=True)
+    threading.Event().wait()
+
+
+if __name__ == "__main__":
+    serve(*json.load(sys.stdin))

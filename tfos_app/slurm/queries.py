@@ -1,0 +1,72 @@
+"""Slurm's commands that answer at once."""
+
+import subprocess
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from tfos_app.errors import LaunchError
+
+_ANSWER_S = 60
+_NOT_OVER = {"PENDING", "CONFIGURING", "RUNNING", "SUSPENDED", "STOPPED", "SIGNALING", "RESIZING"}
+
+
+@dataclass(frozen=True)
+class JobState:
+    name: str
+    reason: str = ""
+
+    @property
+    def is_queued(self) -> bool:
+        return self.name in ("PENDING", "CONFIGURING")
+
+    @property
+    def is_live(self) -> bool:
+        return self.name in _NOT_OVER
+
+    @property
+    def is_over(self) -> bool:
+        return not self.is_live and self.name != "COMPLETING"
+
+
+def ask(command: Sequence[str], text: str = "", env: Mapping[str, str] | None = None) -> str:
+    try:
+        done = subprocess.run(
+            command,
+            input=text,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_ANSWER_S,
+            env=env,
+            # Ctrl-C must not end an `sbatch` or a `scancel` halfway.
+            start_new_session=True,
+        )
+    except OSError as error:
+        raise LaunchError(
+            f"cannot run {command[0]}: {error.strerror}. Run this on a host with Slurm's commands."
+        ) from None
+    except subprocess.TimeoutExpired:
+        raise LaunchError(
+            f"{command[0]} gave no answer in {_ANSWER_S} s. Check slurmctld, with `scontrol ping`."
+        ) from None
+    if done.returncode:
+        raise LaunchError(f"{command[0]} failed: {done.stderr.strip() or done.stdout.strip()}")
+    return done.stdout
+
+
+def host_addresses() -> dict[str, str]:
+    """By Slurm's name for each host, which need not be one that resolves."""
+    lines = ask(["sinfo", "--all", "--noheader", "--Node", "--format=%N %o"]).splitlines()
+    return {words[0]: words[1] for words in map(str.split, lines) if len(words) == 2}
+
+
+def job_state(job: str) -> JobState:
+    try:
+        answer = ask(["squeue", "--noheader", "--states=all", f"--jobs={job}", "--format=%T %r"])
+    except LaunchError as error:
+        if "Invalid job id" not in str(error):
+            raise
+        answer = ""
+    # Slurm forgets a job some minutes after its end.
+    name, _, reason = answer.strip().partition(" ")
+    return JobState(name or "FORGOTTEN", reason)
