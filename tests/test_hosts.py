@@ -70,6 +70,9 @@ def test_a_client_fits_the_line_on_three_standing_servers(tmp_path, ssh):
         assert tfos_command("cluster", "up", *over_ssh).count(": started") == 3
         assert tfos_command("cluster", "up", *over_ssh).count(": already up") == 3
         assert tfos_command("cluster", "status", *hosts).count(": up") == 3
+        (other := tmp_path / "other").write_text(hosts[1].read_text().splitlines()[1])
+        refusal = tfos_command("cluster", "down", "--hosts", other, *over_ssh[2:], status=1)
+        assert "serves another host list" in refusal
         # The servers outlive their clients.
         for _ in range(2):
             slope, intercept = re.search(r"y = (\S+) x \+ (\S+)", run(*client)).groups()

@@ -90,11 +90,13 @@ def test_overrides(read):
     keys = read(
         CLEAN,
         "roles.1.procs=4.0&cmd=a x=1 && b &&c=2&Volmap./x.y/z=/data&volmap./a.b=",
-        f"Env.a.b={AWKWARD}&Roles.2.Name=evaluator&LogInterval=60",
+        f"Env.a.b={AWKWARD}&Roles.2.Name=evaluator& log_interval =60",
+        r"Env.URL=/?a=1\&user=bob",
     )
     assert [(role.name, role.procs) for role in keys.roles][1:] == [("worker", 4), ("evaluator", 1)]
     assert keys.cmd[-1] == "a x=1 && b &&c=2" and keys.volmap == {"/x.y/z": "/data"}
     assert (keys.env["a.b"], keys.log_interval) == (AWKWARD, 60)
+    assert (keys.env["URL"], keys.user) == ("/?a=1&user=bob", "")
     alone = read_job_file(None, ["Roles.1.Name=worker&Roles.0.Name=ps&cmd=true"])
     assert [role.is_server for role in alone.roles] == [True, False]
 
@@ -108,6 +110,7 @@ def test_overrides(read):
         ("Roles.2.Procs=1", "Roles.2.Name: this key is missing"),
         ("Image", "write KEY=VALUE"),
         ("Image=--privileged", "must not start with a dash"),
+        ("Volmap./typo=", "no such volume"),
         ("Cmd.x=1", "write KEY="),
     ],
 )

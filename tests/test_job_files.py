@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import uuid
@@ -85,6 +86,19 @@ def test_abort_on_fail(tmp_path):
     assert not (tmp_path / "done-worker").exists()
     printed = launch(tmp_path, Env={"WAIT": 2}, AbortOnFail=False, **keys)
     assert "Failed: worker:1 (exit code 3)" in printed and (tmp_path / "done-worker").exists()
+
+
+def test_sigterm_lets_the_commands_save_their_work(tmp_path):
+    command = "trap 'sleep $TASK_INDEX; touch saved-$TASK_INDEX; exit 1' TERM; touch up-$TASK_INDEX"
+    words = arguments(tmp_path, Roles=ROLES[1:], Cmd=f"{command}; while :; do sleep 0.1; done")
+    driver = subprocess.Popen([sys.executable, "-m", "tfos_app", *words], cwd=tmp_path)
+    try:
+        processes.wait_until(lambda: len(list(tmp_path.glob("up-*"))) == 2, "the commands")
+        driver.terminate()
+        assert driver.wait(60) == -signal.SIGTERM
+    finally:
+        driver.kill()
+    assert len(list(tmp_path.glob("saved-*"))) == 2
 
 
 def test_mem_limits_what_is_resident_and_not_what_is_mapped(tmp_path):

@@ -19,7 +19,7 @@ def work(ctx):
     return ctx.is_chief
 
 try:
-    result = tfos.run(work, max_restarts=1)
+    result = tfos.run(work, os.environ.get('DATA'), max_restarts=1)
     print(result.values, result.attempts, result.run_dir)
 except tfos.TfosError as error:
     sys.exit(f"{type(error).__name__}: {error}")
@@ -61,6 +61,12 @@ def test_all_tasks_restart_together_and_get_the_result(tmp_path, style):
 def test_all_tasks_get_the_root_cause(tmp_path):
     for text in outputs(tmp_path, "raise ValueError('no such layer')"):
         assert "Root cause: ps:0" in text and "ValueError: no such layer" in text
+
+
+def test_all_tasks_hear_of_data_that_only_the_first_looks_for(tmp_path, monkeypatch):
+    monkeypatch.setenv("DATA", "no-such-rows")
+    for text in outputs(tmp_path, "pass"):
+        assert text.startswith("SpecError") and "no-such-rows" in text
 
 
 def test_a_task_that_ends_cannot_be_replaced(tmp_path):

@@ -47,6 +47,7 @@ def test_a_dataframe_needs_spark(spark, tmp_path):
     ("make", "message"),
     [
         (lambda: tfos.Slurm("--time '5"), "cannot be split"),
+        (lambda: tfos.plan(tfos.Cluster(1, launcher=tfos.Slurm("-M far"))), "leave -M out"),
         (lambda: tfos.Slurm(cpus=0), "cpus"),
         (lambda: tfos.Hosts([1]), "list of strings"),
         (lambda: tfos.Hosts(["a"], env={"A": 1}), "must be text"),

@@ -121,6 +121,8 @@ class Hosts(LauncherSpec):
         object.__setattr__(self, "env", dict(self.env))
         for name, value in self.env.items():
             check_variable("Hosts(env=...)", name, value)
+            if name in ("KERAS_BACKEND", "OMP_NUM_THREADS", "TF_CONFIG"):
+                raise SpecError(f"Hosts(env=...): each node gets its own {name}, so leave it out")
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from tfos_app import session, storage
@@ -52,8 +53,14 @@ def run_folder(run_dir: PathLike | None, cluster: Cluster) -> RunFolder:
 def with_data(job: Job, datasets: Mapping[str, Any], columns: tuple[str, ...] | None) -> Job:
     """`columns` are those to feed; None feeds all."""
     check_count("max_restarts", job.max_restarts, 0)
+    if isinstance(job.cluster.launcher, surroundings.Surroundings):
+        return replace(job, on_driver=partial(_with_sources, datasets, columns))
+    return _with_sources(datasets, columns, job)
+
+
+def _with_sources(datasets: Mapping[str, Any], columns: tuple[str, ...] | None, job: Job) -> Job:
     for name, data in datasets.items():
-        if data is not None and is_driver(job.cluster):
+        if data is not None:
             copied = job.cluster.evaluator and name == VALIDATION_DATA
             dealer = Dealer(name, columns, tuple(workers_of(job.cluster)), copied)
             job = _with_source(replace(job, datasets=(*job.datasets, name)), dealer, data)

@@ -1,5 +1,6 @@
 """`tfos launch`."""
 
+import re
 from pathlib import Path
 from typing import Annotated
 
@@ -32,6 +33,11 @@ def launch(
     idle_timeout: Annotated[
         int, typer.Option(min=1, help="Seconds in which no process works or prints.")
     ] = int(Timeouts.progress_s),
+    startup_timeout: Annotated[
+        int, typer.Option(min=1, help="Seconds to wait for another node to start.")
+    ] = int(Timeouts.startup_s),
+    network: Annotated[str | None, typer.Option(help="An interface or a subnet to use.")] = None,
+    ports: Annotated[str | None, typer.Option(help="LOW-HIGH, to listen in.")] = None,
     launcher: launchers.Launcher = None,
     hosts: launchers.HostFile = None,
     ssh: launchers.Ssh = None,
@@ -53,7 +59,9 @@ def launch(
         runtime,
         no_container,
         max_restarts,
-        Timeouts(progress_s=idle_timeout),
+        Timeouts(progress_s=idle_timeout, startup_s=startup_timeout),
+        network,
+        _port_range(ports) if ports else None,
     )
     plan = make_plan(read_job_file(config, overrides or ()), options)
     if dry_run:
@@ -63,3 +71,9 @@ def launch(
     with launchers.session_for(options.launcher, options.name, master, properties):
         status = plan.run()
     raise typer.Exit(status)
+
+
+def _port_range(text: str) -> range:
+    if not (found := re.fullmatch("([0-9]{1,5})-([0-9]{1,5})", text.strip())):
+        raise SpecError(f"--ports takes LOW-HIGH, such as 7000-7099; got {text!r}")
+    return range(int(found[1]), int(found[2]) + 1)

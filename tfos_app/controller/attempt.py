@@ -77,6 +77,7 @@ class _Supervisor:
         self._members = coordinator.members
         self._clock = coordinator.clock
         self._cluster = coordinator.job.cluster
+        self._runs_commands = isinstance(self._cluster, RoleCluster)
         self._timeouts = coordinator.job.cluster.timeouts
         self._board = board
         self._launch = launch
@@ -90,6 +91,9 @@ class _Supervisor:
         try:
             self._pump(lambda: self._has_failed() or self._others_than_ps_are_done())
             self._await_ps()
+            if self._runs_commands and (sigterm := self._coordinator.sigterm):
+                stopped = causes.terminated(*sigterm[:2], "which the commands got too")
+                self._coordinator.incidents.append(stopped)
             if self._has_failed():
                 raise self._diagnose()
             orderly = not self._coordinator.job.is_fit
@@ -131,8 +135,7 @@ class _Supervisor:
 
     def _others_than_ps_are_done(self) -> bool:
         # A job file's servers end by themselves, once they hear that the others have.
-        everyone = isinstance(self._cluster, RoleCluster)
-        return all(m.is_done for m in self._members if everyone or m.node.role != "ps")
+        return all(m.is_done for m in self._members if self._runs_commands or m.node.role != "ps")
 
     def _await_ps(self) -> None:
         """A ps often blocks for ever in `server.join()`, so only a busy one is waited for."""
@@ -164,7 +167,8 @@ class _Supervisor:
         if self._coordinator.sigterm is None:
             return None
         who, host, at = self._coordinator.sigterm
-        if not (self._coordinator.job.is_fit and self._coordinator.started):
+        may_save = self._coordinator.job.is_fit or self._runs_commands
+        if not (may_save and self._coordinator.started):
             return causes.terminated(who, host, "with nothing to checkpoint")
         if self._clock.now - at > self._timeouts.grace_s:
             return causes.terminated(

@@ -1,6 +1,6 @@
 """What the controller is asked to run."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tfos_app.feed.sources import Reading, SparkSource
@@ -23,3 +23,5 @@ class Job:
     resume: bool = True
     verbose: bool = True
     log_every_s: float = PART_EVERY_S
+    on_driver: Callable[["Job"], "Job"] | None = None
+    """Where many processes join, what only the first has to work out."""

@@ -40,6 +40,7 @@ def run_job(job: Job) -> Outcome:
 
 
 def _run_with(job: Job, launcher: Launcher) -> Outcome:
+    job = job.on_driver(job) if job.on_driver else job
     launcher.check()
     job.folder.open()
     sigterm = threading.Event()

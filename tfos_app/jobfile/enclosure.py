@@ -4,6 +4,7 @@ import csv
 import io
 import os
 import pwd
+import re
 import shutil
 import socket
 import stat
@@ -15,9 +16,9 @@ from tfos_app.errors import LaunchError
 
 RUNTIMES = ("docker", "podman", "apptainer")
 # Variables that would change the runtime's own behaviour, if it had them.
-_READ_BY_RUNTIMES = (
-    *("CONTAINER", "DOCKER", "PODMAN", "STORAGE_", "REGISTR", "XDG_", "LD_", "DBUS_", "GO"),
-    *("HOME", "PATH", "TMPDIR", "USER", "HTTP", "NO_PROXY"),
+_READ_BY_RUNTIMES = re.compile(
+    r"HOME|PATH|TMPDIR|USER|(CONTAINERS|XDG|LD|DBUS)_.*|STORAGE_(DRIVER|OPTS)|"
+    r"(DOCKER|CONTAINER)_(HOST|CONTEXT|CONNECTION|CONFIG|CERT_PATH|TLS_VERIFY|API_VERSION)"
 )
 
 
@@ -76,7 +77,7 @@ class Enclosure:
             words = [runtime, "exec", *options, *mounts, self._apptainer_image(), *command]
             return Invocation(words, {f"APPTAINERENV_{key}": text for key, text in env.items()})
         # By name alone, a value is on no command line, where other users could read it.
-        hidden = {k: text for k, text in env.items() if not k.upper().startswith(_READ_BY_RUNTIMES)}
+        hidden = {k: text for k, text in env.items() if not _READ_BY_RUNTIMES.fullmatch(k)}
         variables = [f"--env={key}" if key in hidden else f"--env={key}={env[key]}" for key in env]
         options = ["--rm", f"--name={name}", "--network=host", "--entrypoint=", *requests]
         options += [f"--user={self.user}"] if self.user else []

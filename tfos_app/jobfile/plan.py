@@ -38,6 +38,8 @@ class Options:
     no_container: bool
     max_restarts: int
     timeouts: Timeouts
+    network: str | None
+    ports: range | None
 
 
 @dataclass(frozen=True)
@@ -121,6 +123,8 @@ def make_plan(keys: JobFile, options: Options) -> Plan:
         ps=sum(role.count for role in roles if role.is_server),
         launcher=launcher,
         timeouts=options.timeouts,
+        network=options.network,
+        ports=options.ports,
         roles=roles,
     )
     volumes = {os.path.abspath(os.path.expanduser(path)): to for path, to in keys.volmap.items()}

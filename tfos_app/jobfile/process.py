@@ -4,12 +4,14 @@ import contextlib
 import math
 import os
 import secrets
+import shlex
 import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -19,7 +21,7 @@ from tfos_app.jobfile.enclosure import Enclosure, Invocation, account_of
 from tfos_app.launch import join_secret
 from tfos_app.launch.orders import users_folders
 from tfos_app.node import usage
-from tfos_app.node.link import Link
+from tfos_app.node.process import CLEANUP_FILE
 from tfos_app.node.runtime import Runtime
 from tfos_app.topology import Node, cluster_spec, tf_config
 
@@ -27,8 +29,6 @@ _POLL_S = 0.25
 _SERVER_GRACE_S = 5
 _RUNTIME_S = 30
 _OUT_OF_MEMORY = 128 + signal.SIGKILL
-# It leaves the node's family, all of which is killed together, and acts when its input closes.
-_JANITOR = 'exec 3<&0; (trap "" HUP INT TERM; read _ <&3; "$0" kill "$1"; "$0" rm -f "$1") &'
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,10 @@ class Program:
             "TF_CONFIG": tf_config(spec, node),
             **{f"HOSTLIST_{role.upper()}": ",".join(spec.get(role, ())) for role in self.limits},
         }
-        requests = [f"--cpu-shares={max(2, round(limits.cpu * 1024))}"] if limits.cpu else []
+        # Many systems do not let Podman without root control the processor.
+        is_shared = os.geteuid() == 0 or self.enclosure.found_runtime() != "podman"
+        shares = round(limits.cpu * 1024) if limits.cpu and is_shared else 0
+        requests = [f"--cpu-shares={max(2, shares)}"] if shares else []
         requests += [f"--memory={math.ceil(limits.memory_mb)}m"] if limits.memory_mb else []
         return self.enclosure.invocation(self.command, variables, name, requests)
 
@@ -81,8 +84,10 @@ def run_program(program: Program, runtime: Runtime) -> int:
     name = f"tfos-{secrets.token_hex(4)}-{node.role}-{node.index}"
     spec = cluster_spec(runtime.cluster, runtime.endpoints)
     invocation = program.invocation(node, spec, runtime.cores, name)
-    with _started(invocation) as process:
-        code = _watch(process, program.limits[node.role].memory_mb, node, link)
+    code = _watch(_start(invocation, runtime.scratch), program.limits[node.role].memory_mb, runtime)
+    if link.terminating:
+        # The others may still be saving their work.
+        return code
     if code and program.abort_on_fail:
         # The controller then shows the command's last output, where a traceback would be ours.
         os._exit(code)
@@ -149,12 +154,15 @@ def _is_alive(process: psutil.Process) -> bool:
         return False
 
 
-def _watch(process: _Process, memory_mb: float | None, node: Node, link: Link) -> int:
-    work = usage.Usage()
+def _watch(process: _Process, memory_mb: float | None, runtime: Runtime) -> int:
+    node, link, work = runtime.node, runtime.link, usage.Usage()
     while not process.has_ended_within(_POLL_S):
         if not node.is_worker and link.workers_done.is_set():
             process.stop(_SERVER_GRACE_S)
             return 0
+        if node.is_worker and link.terminating:
+            process.stop(runtime.cluster.timeouts.grace_s)
+            break
         pid = process.pid
         # Before there is a pid, the runtime is fetching the image, and prints as it goes.
         if pid and work.was_busy(pid):
@@ -166,42 +174,33 @@ def _watch(process: _Process, memory_mb: float | None, node: Node, link: Link) -
                 f"Killed: it held {held >> 20} MB, and Mem is {memory_mb:g}. Raise its role's Mem."
             )
             return _OUT_OF_MEMORY
-    status = process.child.returncode
+    status = process.child.wait(_RUNTIME_S)
     if status in (-signal.SIGKILL, _OUT_OF_MEMORY):
         print("Killed by SIGKILL, whose usual sender is a memory limit. Raise its role's Mem.")
     return status if status >= 0 else 128 - status
 
 
-@contextlib.contextmanager
-def _started(invocation: Invocation) -> Iterator[_Process]:
-    with contextlib.ExitStack() as stack:
-        if invocation.container:
-            janitor = subprocess.Popen(
-                ["/bin/sh", "-c", _JANITOR, invocation.words[0], invocation.container],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                start_new_session=True,
-            )
-            stack.enter_context(janitor).wait()
-        try:
-            child = subprocess.Popen(
-                invocation.words, stdin=subprocess.DEVNULL, **_setting(invocation)
-            )
-        except OSError as error:
-            raise LaunchError(
-                f"cannot run {invocation.words[0]}: {error.strerror}. Check Cmd."
-            ) from None
-        yield _Process(child, invocation)
+def _start(invocation: Invocation, scratch: Path) -> _Process:
+    program = invocation.words[0]
+    if invocation.container:
+        lines = ([program, *verb, invocation.container] for verb in (["kill"], ["rm", "-f"]))
+        (scratch / CLEANUP_FILE).write_text("\n".join(map(shlex.join, lines)))
+    try:
+        setting = _setting(invocation, scratch)
+        child = subprocess.Popen(invocation.words, stdin=subprocess.DEVNULL, **setting)
+    except OSError as error:
+        raise LaunchError(f"cannot run {program}: {error.strerror}. Check Cmd.") from None
+    return _Process(child, invocation)
 
 
-def _setting(invocation: Invocation) -> dict[str, Any]:
+def _setting(invocation: Invocation, scratch: Path) -> dict[str, Any]:
     env = dict(os.environ)
     # The command may run another Python, which must not see this one's libraries.
     path = users_folders(env.pop("PYTHONPATH").split(os.pathsep))
     env |= {"PYTHONPATH": os.pathsep.join(path)} if path else {}
     if not (invocation.user and (account := account_of(invocation.user))):
-        return {"env": env | invocation.env}
+        # If the command calls `fit`, its janitors may be killed with it, and ours is not.
+        return {"env": env | {"TFOS_SCRATCH_DIR": str(scratch)} | invocation.env}
     env |= {"HOME": account.pw_dir, "USER": account.pw_name, "LOGNAME": account.pw_name}
     return {
         "env": env | invocation.env,

@@ -17,7 +17,7 @@ from tfos_app.jobfile.model import JobFile, RoleKeys
 DEEPEST = 8
 _TOKEN = re.compile(r'"(?:[^"\\\n]|\\.)*"?|[\[\]{}:,\n]')
 # A value may hold &, as in `a && b`, so only one before a key divides.
-_BETWEEN_OVERRIDES = re.compile(r"(?<!&)&(?=[A-Za-z]+(?:\.[^=&]*)?=)")
+_BETWEEN_OVERRIDES = re.compile(r"(?<![&\\])&(?=\s*[A-Za-z_-]+(?:\.[^=&]*|\s*)=)")
 _ADVICE = {
     "Expecting property name": " Put keys in double quotes, and no comma after the last item.",
     "Expecting value": " Put text in double quotes, and no comma after the last item.",
@@ -48,7 +48,7 @@ def read_job_file(path: Path | None, overrides: Sequence[str] = ()) -> JobFile:
     keys = _parse(read_text(path), origins) if path else {}
     for text in overrides:
         for override in _BETWEEN_OVERRIDES.split(text):
-            _override(keys, override, origins)
+            _override(keys, override.replace("\\&", "&"), origins)
     try:
         return JobFile.model_validate(keys)
     except ValidationError as error:
@@ -169,10 +169,11 @@ def _override(keys: dict[str, Any], text: str, origins: _Origins) -> None:
         holder = None if dot else keys
     if not isinstance(holder, dict) or place[-1] == "":
         raise SpecError(f"{origin}: write KEY=, Env.NAME=, Volmap.PATH= or Roles.N.KEY=")
-    holder[place[-1]] = value
-    origins.of[place] = origin
-    if place[0] == "Volmap" and not value.strip():
-        del holder[place[-1]]
+    if place[0] != "Volmap" or value.strip():
+        holder[place[-1]] = value
+        origins.of[place] = origin
+    elif holder.pop(place[-1], None) is None:
+        raise SpecError(f"{origin}: there is no such volume to remove")
 
 
 def _first_mistake(error: ValidationError, origins: _Origins) -> SpecError:

@@ -32,6 +32,7 @@ def _stored() -> str:
             with tempfile.NamedTemporaryFile("w", dir=file.parent) as draft:
                 draft.write(secrets.token_hex(32))
                 draft.flush()
+                os.fsync(draft.fileno())
                 with contextlib.suppress(FileExistsError):
                     os.link(draft.name, file)
         return file.read_text().strip()

@@ -34,10 +34,14 @@ def take_part(cluster: Cluster, drive: Callable[[Launcher], T]) -> T:
     # With the call in it, a quick task cannot bring its next call to this meeting.
     secret = join_secret(f"{around.identity} call {next(_calls)}")
     if around.task:
-        followed: T = follow(around, around.hosts[0], secret, cluster.timeouts)
+        is_beside = around.hosts[around.task] == around.hosts[0]
+        first = _own_address(around.hosts) if is_beside else around.hosts[0]
+        followed: T = follow(around, first, secret, cluster.timeouts)
         return followed
     with contextlib.closing(Meeting(cluster, around, secret)) as meeting:
         try:
+            # First, so that all are there to hear of any error.
+            meeting.check()
             value = drive(meeting)
         except TfosError as error:
             meeting.announce(Verdict(None, error))

@@ -78,7 +78,7 @@ def host(order: Order, nodes: Sequence[Node], share: Share) -> None:
             node,
             cores,
             gpus=_gpus(wanted, share.position + turns.index(node)) if node in turns else (),
-            import_path=order.import_path,
+            import_path=(*order.env.get("PYTHONPATH", "").split(os.pathsep), *order.import_path),
             port=order.ports.get(node),
         )
         for node in nodes

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from tfos_app.control import network
 from tfos_app.control.messages import Ticket
+from tfos_app.errors import SpecError
 from tfos_app.launch.commands import Command, CommandLauncher, agents_program
 from tfos_app.launch.failures import Cancelled
 from tfos_app.launch.orders import Order
@@ -25,6 +26,7 @@ _ADVICE = (
     "on the hosts in the Python that Slurm(python=...) names."
 )
 _ENDED_TASK = re.compile(r"error: \S+: tasks? (\d+)")
+_NOT_FOR_SBATCH = re.compile(r"-[MoeaW]|--(clusters?|output|error|array|wait|wrap)(=|$)")
 _MOST_ROUTES = 16
 
 
@@ -45,8 +47,8 @@ class StepLauncher(CommandLauncher):
     def __init__(self, cluster: Cluster, slurm: Slurm) -> None:
         # From 22.05 to 23.11, srun does not take the count over from sbatch.
         cpus = slurm.cpus or int(os.environ.get("SLURM_CPUS_PER_TASK") or 0)
-        # The step that holds the driver has some of the allocation's processors.
-        overlap = ["--overlap"] if is_in_step(os.environ) else []
+        # The step that holds the driver has some of the processors, and would pass on its mask.
+        overlap = ["--overlap", "--cpu-bind=none"] if is_in_step(os.environ) else []
         options = [*_requests(cluster, cpus, slurm.memory_mb), *overlap, *slurm.options]
         self.commands = [_srun(cluster, slurm, options)]
 
@@ -63,6 +65,11 @@ class JobLauncher(CommandLauncher):
     title = "Slurm, as a batch job for each attempt"
 
     def __init__(self, cluster: Cluster, slurm: Slurm) -> None:
+        if refused := next(filter(_NOT_FOR_SBATCH.match, slurm.options), None):
+            raise SpecError(
+                f"leave {refused} out of Slurm's options: the driver follows one job on the "
+                "default cluster, and its output goes to the run folder's logs."
+            )
         self._queue_s = slurm.queue_s
         self._job: BatchJob | None = None
         self.commands = [_srun(cluster, slurm, _requests(cluster, slurm.cpus, None))]

@@ -25,6 +25,13 @@ _POLL_S = (0.25, 10.0)
 _TELL_AFTER_S = 10
 # Slurm's KillWait is 30 s by default.
 _END_WAIT_S = 40
+# From 22.05 to 23.11, srun does not take --cpus-per-task over from sbatch.
+_SCRIPT = """#!/bin/sh
+exec <{order}
+rm -f {order}
+[ -z "$SLURM_CPUS_PER_TASK" ] || export SRUN_CPUS_PER_TASK="$SLURM_CPUS_PER_TASK"
+exec {srun}
+"""
 
 
 class BatchJob:
@@ -61,7 +68,8 @@ class BatchJob:
         self._closing.set()
         self._follower.join()
         try:
-            self._await_end(wait_s)
+            with contextlib.suppress(LaunchError):
+                self._await_end(wait_s)
             if self._state.is_live:
                 self._ended_by_us = True
                 queries.ask(["scancel", self.id])
@@ -75,8 +83,7 @@ class BatchJob:
         # Slurm stores a job's script and variables, so the secret goes by a file.
         file = self._folder / "order"
         file.write_bytes(pickle.dumps(order))
-        quoted = shlex.quote(str(file))
-        script = f"#!/bin/sh\nexec <{quoted}\nrm -f {quoted}\nexec {shlex.join(self._srun.words)}\n"
+        script = _SCRIPT.format(order=shlex.quote(str(file)), srun=shlex.join(self._srun.words))
         output = f"--output={str(self._folder / 'output').replace('%', '%%')}"
         answer = queries.ask([*sbatch, output], script, inherited_variables())
         return answer.strip().rpartition("\n")[2].partition(";")[0]

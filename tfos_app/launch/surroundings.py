@@ -61,6 +61,7 @@ def _from_step(cluster: Cluster | None, variables: Mapping[str, str]) -> Cluster
     name, hosts = f"Slurm step {step.job}.{step.number}", tuple(step.addresses())
     # Past the ports that tf_config_from_slurm would give the first few tasks of a host.
     ports = step.own_ports(2 * _MEETING_PORTS)[_MEETING_PORTS:]
+    ports = cluster.ports[:_MEETING_PORTS] if cluster.ports else ports
     return replace(cluster, launcher=Surroundings(name, nodes, hosts, step.task, ports, name))
 
 

@@ -29,7 +29,7 @@ def main() -> None:
     _allow_stack_dumps(briefing)
     settings.adopt(briefing.ticket.stores)
     link = Link(briefing.ticket, briefing.seat.node)
-    if briefing.ticket.is_fit:
+    if briefing.ticket.is_fit or isinstance(briefing.ticket.cluster, RoleCluster):
         signal.signal(signal.SIGTERM, lambda *_: link.note_sigterm())
     try:
         outcome: object = messages.Returned(_pickled(_call_function(briefing, link)))

@@ -21,15 +21,18 @@ from tfos_app.node.usage import Usage
 from tfos_app.topology import Node
 
 STACKS_FILE = "stacks.txt"
+CLEANUP_FILE = "cleanup.sh"
+"""A node may leave this script, for what runs outside its process group."""
 _LONGEST_LINE_BYTES = 1 << 16
 # Spark ends its Python workers with SIGKILL, so another process has to do the cleaning. It acts
 # when its input closes, however the agent ended.
-_JANITOR = """
+_JANITOR = f"""
 trap "" HUP INT TERM
 read group
 read _
 kill -KILL "-$group"
-rm -rf -- "$0" || { sleep 1; rm -rf -- "$0"; }
+[ ! -f "$0/{CLEANUP_FILE}" ] || timeout 60 sh "$0/{CLEANUP_FILE}"
+rm -rf -- "$0" || {{ sleep 1; rm -rf -- "$0"; }}
 """
 
 

@@ -34,51 +34,46 @@ class Fleet:
     def up(self, patience_s: float) -> list[Server]:
         """Those that it started. If one fails, it stops the others that it started."""
         # A dead host is found in seconds, before the others spend longer on loading TensorFlow.
-        _raise(self._ask_all(self.servers, {}, none_of_them=True)[1])
-        request = {"cluster": roster.cluster_of(self.servers), "patience_s": patience_s}
-        started, errors = self._ask_all(self.servers, request, patience_s=patience_s)
+        _raise(self._ask_all({login: [] for login in _by_login(self.servers)})[1])
+        started, errors = self._ask_all(_by_login(self.servers), patience_s=patience_s)
         errors = errors or [
             f"{server} runs, and from here {problem}. Check the name and the firewall."
             for server, problem in roster.problems(self.servers).items()
         ]
         if errors:
-            _raise(errors + self._ask_all(started, {})[1])
+            _raise(errors + self._ask_all(_by_login(started))[1])
         return started
 
     def down(self) -> list[Server]:
         """Those that it stopped. A dead host does not keep it from the others."""
-        stopped, errors = self._ask_all(self.servers, {})
+        stopped, errors = self._ask_all(_by_login(self.servers))
         _raise(errors)
         return stopped
 
     def _ask_all(
-        self,
-        servers: Sequence[Server],
-        request: dict[str, object],
-        none_of_them: bool = False,
-        patience_s: float = 0,
+        self, servers: dict[str, list[Server]], **start: float
     ) -> tuple[list[Server], list[str]]:
+        """Stops them, or with `patience_s` starts them. Returns those changed, and the errors."""
         with ThreadPoolExecutor(roster.MOST_AT_ONCE) as pool:
-            replies = [
-                pool.submit(self._ask, login, [] if none_of_them else own, request, patience_s)
-                for login, own in _by_login(servers).items()
-            ]
+            replies = [pool.submit(self._ask, *each, start) for each in servers.items()]
         names = {name for reply in replies if not reply.exception() for name in reply.result()}
         errors = [str(error) for reply in replies if (error := reply.exception())]
-        return [server for server in servers if server.name in names], errors
+        return [server for server in self.servers if server.name in names], errors
 
-    def _ask(
-        self, login: str, servers: list[Server], request: dict[str, object], patience_s: float
-    ) -> list[str]:
+    def _ask(self, login: str, servers: list[Server], start: dict[str, float]) -> list[str]:
+        request = {
+            "servers": list(map(asdict, servers)),
+            "cluster": roster.cluster_of(self.servers),
+        }
         try:
             output = subprocess.run(
                 self._command(login),
-                input=json.dumps({"servers": list(map(asdict, servers)), **request}),
+                input=json.dumps({**request, **start}),
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 text=True,
                 errors="replace",
-                timeout=patience_s + _OVERHEAD_S,
+                timeout=start.get("patience_s", 0) + _OVERHEAD_S,
             ).stdout
         except OSError as error:
             raise LaunchError(f"cannot run {self._hosts.ssh[0]}: {error.strerror}") from None

@@ -53,7 +53,10 @@ def _birth(pid: int) -> str:
 
 def up(servers: list[Server], cluster: dict[str, list[str]], patience_s: float) -> list[str]:
     """The names of those that it started. If one fails, it leaves none of them."""
-    wanted = [server for server in servers if not _is_up(server, cluster)]
+    wanted = [server for server in servers if not _running(server, cluster)]
+    for server in wanted:
+        advice = f"Free it, or give {server} another port."
+        network.bind_exactly("0.0.0.0", server.port, advice).close()
     children: dict[Server, subprocess.Popen[bytes]] = {}
     try:
         for server in wanted:
@@ -62,17 +65,17 @@ def up(servers: list[Server], cluster: dict[str, list[str]], patience_s: float) 
         for server, child in children.items():
             _await_answer(server, child, deadline)
     except BaseException:
-        down(list(children))
+        down(list(children), cluster)
         raise
     return [server.name for server in wanted]
 
 
-def down(servers: list[Server]) -> list[str]:
+def down(servers: list[Server], cluster: dict[str, list[str]]) -> list[str]:
     """The names of those that it stopped."""
     stopped = []
     for server in servers:
         record = Record(server.port)
-        if stored := record.live():
+        if stored := _running(server, cluster):
             with contextlib.suppress(psutil.NoSuchProcess):
                 psutil.Process(stored["pid"]).kill()
             deadline = time.monotonic() + _END_S
@@ -85,17 +88,14 @@ def down(servers: list[Server]) -> list[str]:
     return stopped
 
 
-def _is_up(server: Server, cluster: dict[str, list[str]]) -> bool:
+def _running(server: Server, cluster: dict[str, list[str]]) -> dict[str, Any] | None:
     stored = Record(server.port).live()
     if stored and stored["task"] != [cluster, server.role, server.index]:
         raise LaunchError(
-            f"{server.endpoint} serves another host list. Run `tfos cluster down` with that list "
-            "first, or choose another port."
+            f"{server.endpoint} (pid {stored['pid']}) serves another host list, "
+            f"{stored['task'][0]}. Use that list with `tfos cluster down`, or choose another port."
         )
-    if not stored:
-        advice = f"Free it, or give {server} another port."
-        network.bind_exactly("0.0.0.0", server.port, advice).close()
-    return bool(stored)
+    return stored
 
 
 def _start(server: Server, cluster: dict[str, list[str]]) -> subprocess.Popen[bytes]:
@@ -129,4 +129,5 @@ if __name__ == "__main__":
     request = json.load(sys.stdin)
     own = [Server(**fields) for fields in request.pop("servers")]
     with marking_errors():
-        print(REPLY + json.dumps(up(own, **request) if request else down(own)))
+        names = up(own, **request) if "patience_s" in request else down(own, **request)
+    print(REPLY + json.dumps(names))

@@ -1,5 +1,6 @@
 """One TensorFlow server, in this process."""
 
+import contextlib
 import json
 import os
 import signal
@@ -14,6 +15,9 @@ def serve(cluster: Mapping[str, list[str]], role: str, index: int) -> None:
     """Until SIGTERM or Ctrl-C."""
     own = cluster[role][index]
     host, _, port = own.rpartition(":")
+    with contextlib.suppress(OSError):
+        if not network.is_own_address(network.resolve_host(host)):
+            print(f"Warning: clients look for {role}:{index} on {host}, which is not this host")
     with network.hold_for_tensorflow(host, int(port)):
         import tensorflow as tf
 
