@@ -157,7 +157,8 @@ def podman(tmp_path_factory):
     )
     (folder / "containers.conf").write_text(
         '[containers]\ndefault_ulimits=["nofile=1024:1024", "nproc=1024:1024"]\n'
-        f'[engine]\ncgroup_manager="cgroupfs"\nevents_logger="none"\ntmp_dir="{folder}/tmp"\n'
+        f'[engine]\nruntime="runc"\ncgroup_manager="cgroupfs"\n'
+        f'events_logger="none"\ntmp_dir="{folder}/tmp"\n'
     )
     env = os.environ | {
         "CONTAINERS_STORAGE_CONF": str(folder / "storage.conf"),

@@ -11,11 +11,13 @@ import tfos_app as tfos
 from tests.commands import free_ports
 
 PROGRAM = """
-import os, signal, sys, time, tfos_app as tfos
+import os, sys, tfos_app as tfos
+
+action = sys.argv[1]
 
 def work(ctx):
     if ctx.attempt == 1 and ctx.role == "ps":
-        exec(sys.argv[1])
+        exec(f"import os, signal, time; {action}")
     return ctx.is_chief
 
 try:

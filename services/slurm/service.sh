@@ -59,10 +59,10 @@ DefMemPerCPU=1000
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
 # The hosts are one machine, so their sizes are not measured.
 SlurmdParameters=config_overrides
-NodeName=DEFAULT NodeHostname=localhost CPUs=2 RealMemory=4000
-NodeName=tfos1 NodeAddr=127.0.0.1 Port=$SLURMD1_PORT
-NodeName=tfos2 NodeAddr=127.0.0.1 Port=$SLURMD2_PORT
-NodeName=tfos3 NodeAddr=127.0.0.1 Port=$SLURMD3_PORT
+NodeName=DEFAULT CPUs=2 RealMemory=4000
+NodeName=tfos1 NodeHostname=tfos1 NodeAddr=127.0.0.1 Port=$SLURMD1_PORT
+NodeName=tfos2 NodeHostname=tfos2 NodeAddr=127.0.0.1 Port=$SLURMD2_PORT
+NodeName=tfos3 NodeHostname=tfos3 NodeAddr=127.0.0.1 Port=$SLURMD3_PORT
 PartitionName=all Nodes=ALL Default=YES
 END
 }

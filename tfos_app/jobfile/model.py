@@ -1,6 +1,7 @@
 """The keys of a job file. Numbers arrive as the text that was written."""
 
 import posixpath
+import re
 from typing import Annotated, Any, Self
 
 from pydantic import (
@@ -21,8 +22,8 @@ _OUR_VARIABLES = ("TASK_ROLE", "TASK_INDEX", "TF_CONFIG")
 
 
 def _text(value: Any) -> Any:
-    if isinstance(value, str) and "\0" in value:
-        raise ValueError("it must not hold a NUL character")
+    if isinstance(value, str) and re.search("[\0\ud800-\udfff]", value):
+        raise ValueError("it must be valid Unicode, with no NUL character")
     return str(value).lower() if isinstance(value, bool) else value
 
 

@@ -72,7 +72,7 @@ class NodeProcess:
             start_new_session=True,
         )
         self._child = subprocess.Popen(
-            [sys.executable, "-u", "-m", "tfos_app.node", seat.node.name],
+            [sys.executable, "-P", "-u", "-m", "tfos_app.node", seat.node.name],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
