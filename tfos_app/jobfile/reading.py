@@ -19,8 +19,7 @@ _TOKEN = re.compile(r'"(?:[^"\\\n]|\\.)*"?|[\[\]{}:,\n]')
 # A value may hold &, as in `a && b`, so only one before a key divides.
 _BETWEEN_OVERRIDES = re.compile(r"(?<![&\\])&(?=\s*[A-Za-z_-]+(?:\.[^=&]*|\s*)=)")
 _ADVICE = {
-    "Expecting property name": " Put keys in double quotes, and no comma after the last item.",
-    "Expecting value": " Put text in double quotes, and no comma after the last item.",
+    "Expecting": " JSON has text in double quotes, commas only between items, and no comments.",
     "Invalid \\": " Write a backslash as \\\\.",
 }
 
