@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 import uuid
@@ -19,6 +20,8 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # Only the tests that ask for HDFS may see it, or it would be every session's default.
 HADOOP_CONF_DIR = os.environ.pop("HADOOP_CONF_DIR", None)
 OWN_SLURM = ".build/services/slurm/slurm.conf"
+# A shell's background jobs ignore Ctrl-C, and pass that on to the programs that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

@@ -142,12 +142,8 @@ def test_ctrl_c_leaves_nothing(launcher, tmp_path):
         os.kill(os.getpid(), signal.SIGINT)
 
     threading.Thread(target=interrupt, daemon=True).start()
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            tfos.run(linger, cluster=tfos.Cluster(2, launcher=launcher), run_dir=tmp_path / "run")
-    finally:
-        signal.signal(signal.SIGINT, previous)
+    with pytest.raises(KeyboardInterrupt):
+        tfos.run(linger, cluster=tfos.Cluster(2, launcher=launcher), run_dir=tmp_path / "run")
     assert len(folders) == 2
     processes.await_gone(started)
     processes.wait_until(lambda: not any(map(Path.exists, folders)), "the spools to go", 30)
