@@ -180,7 +180,7 @@ def test_an_optimizer_that_needs_all_its_weights_on_one_ps(spark, tmp_path, capl
 
 
 @full
-@pytest.mark.parametrize("shared_memory", [True, False])
+@pytest.mark.parametrize("shared_memory", [pytest.param(True, marks=pytest.mark.extra), False])
 def test_weights_larger_than_any_buffer_or_message(spark, tmp_path, shared_memory):
     def build():
         wide = [layers.Dense(1500, "tanh"), layers.Dense(1500, "tanh")]

@@ -12,8 +12,8 @@ def test_thirty_faults_cover_every_combination():
 
 @pytest.mark.full
 @pytest.mark.timeout(1200)
-@pytest.mark.alone
-def test_each_target_is_killed_and_frozen(tmp_path):
-    faults = draw(10, seed=1)
+@pytest.mark.parametrize("start", [0, pytest.param(5, marks=pytest.mark.extra)])
+def test_a_seeded_share_of_the_faults(tmp_path, start):
+    faults = draw(10, seed=1)[start : start + 5]
     with Campaign(tmp_path, seed=1) as campaign:
         assert list(campaign.inject(faults)) == faults

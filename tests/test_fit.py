@@ -270,6 +270,7 @@ def test_a_batch_hook_sees_every_step_and_can_stop_one_worker_for_all(spark, tmp
 
 
 @full
+@pytest.mark.extra
 def test_a_custom_step_that_only_returns_its_loss(spark, tmp_path):
     class Plain(keras.Sequential):
         def train_step(self, data):

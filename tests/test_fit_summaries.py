@@ -41,7 +41,7 @@ def stored_steps(uri, tag):
 
 
 @full
-@pytest.mark.alone
+@pytest.mark.outage
 def test_a_run_on_s3_has_every_step_once_after_an_outage_and_a_kill(spark, s3, tmp_path, capsys):
     gate, run, own, seen = job.Gate(tmp_path), f"{s3}/run", f"{s3}/我的 files", {}
     with tfos.SummaryWriter(f"{own}/board/train") as other, other.as_default():

@@ -34,7 +34,9 @@ def assert_demo_works(bin_dir, folder):
 
 @pytest.mark.full
 @pytest.mark.timeout(1500)
-@pytest.mark.parametrize("source", ["wheel, newest", "git, oldest"])
+@pytest.mark.parametrize(
+    "source", [pytest.param("wheel, newest", marks=pytest.mark.extra), "git, oldest"]
+)
 def test_the_demo_of_an_installed_copy(tmp_path, source):
     run(sys.executable, "-m", "venv", "env", cwd=tmp_path)
     if source.startswith("wheel"):

@@ -86,7 +86,7 @@ def services(*arguments):
     subprocess.run([ROOT / "build.sh", "services", *arguments], check=True, capture_output=True)
 
 
-@pytest.mark.alone
+@pytest.mark.outage
 def test_stopping_the_namenode_loses_no_checkpoint(spark, hdfs, tmp_path):
     gate, committed = job.Gate(tmp_path), []
     cluster = tfos.Cluster(2, timeouts=tfos.Timeouts(storage_s=5, lease_s=6))

@@ -111,9 +111,13 @@ def test_a_source_missing_on_hdfs_is_read_from_the_drivers_disk(spark, hdfs):
 
 
 @pytest.mark.full
+@pytest.mark.extra
 def test_the_script_converts_all_of_mnist_to_hdfs_once(shared_data, hdfs):
     scripts = Path(sys.executable).parent
     command = [scripts / "spark-submit", "--master", "local[2]", "--conf", "spark.ui.enabled=false"]
+    # A home of its own, since a `mnist` in the real one would come before the local folder.
+    home = f"/{hdfs.split('/', 3)[3]}-homes"
+    command += ["--conf", f"spark.hadoop.dfs.user.home.dir.prefix={home}"]
     command += [SCRIPT, "--output", hdfs, "--format", "tfr"]
     env = {**os.environ, "PATH": f"{scripts}{os.pathsep}{os.environ['PATH']}"}
     first, second = (

@@ -15,7 +15,10 @@ CORE = [
     "tests/test_inference.py",
     "tests/test_run.py",
     "tests/test_fit.py::test_a_convolutional_model_on_data_sorted_by_label",
-    "tests/test_equivalence.py::test_uneven_and_empty_partitions",
+    "tests/test_equivalence.py::test_uneven_and_empty_partitions[two ps, collective]",
+    # Slow, and nothing in them depends on Spark's release.
+    "--deselect=tests/test_run.py::test_the_driver_waits_for_a_slow_chief",
+    "--deselect=tests/test_run.py::test_tensorflow_servers_and_equal_steps",
 ]
 
 

@@ -39,7 +39,7 @@ def test_a_read_in_a_child_forked_after_a_read_is_refused(hdfs):
 
 
 @pytest.mark.parametrize("driver", ["hdfs-native", "pydoop"])
-@pytest.mark.alone
+@pytest.mark.outage
 def test_a_frozen_namenode_is_bounded(hdfs, driver, monkeypatch):
     monkeypatch.setenv("TFOS_HDFS_DRIVER", driver)
     storage.write_bytes(hdfs, b"old")
@@ -54,7 +54,7 @@ def test_a_frozen_namenode_is_bounded(hdfs, driver, monkeypatch):
 
 
 @pytest.mark.parametrize("daemon", ["namenode", "datanode"])
-@pytest.mark.alone
+@pytest.mark.outage
 def test_a_restart_in_mid_write_loses_nothing(hdfs, daemon):
     storage.write_bytes(hdfs, b"old")
     try:
@@ -69,7 +69,7 @@ def test_a_restart_in_mid_write_loses_nothing(hdfs, daemon):
     assert storage.read_bytes(hdfs) == b"new"
 
 
-@pytest.mark.alone
+@pytest.mark.outage
 def test_a_read_without_datanodes_names_them(hdfs):
     storage.write_bytes(hdfs, LARGE)
     try:

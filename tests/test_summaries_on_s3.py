@@ -24,7 +24,7 @@ def s3_server(action):
     subprocess.run(command, env=os.environ | {"PATH": path}, check=True)
 
 
-@pytest.mark.alone
+@pytest.mark.outage
 def test_every_step_is_there_after_the_server_was_stopped_for_a_while(s3, tmp_path, caplog):
     uri = s3.replace("s3://", "obs://")
     with tfos.SummaryWriter(uri, roll_steps=20, local_dir=tmp_path, timeout_s=120) as writer:

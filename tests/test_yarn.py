@@ -128,6 +128,7 @@ def test_a_job_that_raises_shows_its_error_last_on_spark_3_5(yarn):
     assert last_lines.endswith("ZeroDivisionError: division by zero")
 
 
+@pytest.mark.extra
 def test_client_mode_with_a_ready_archive_and_py_files(yarn, tmp_path):
     archive = yarn.run(SUBMIT[0], "pack", *SUBMIT[-2:]).stdout.strip()
     listing = subprocess.check_output(["tar", "-tf", archive], text=True)
