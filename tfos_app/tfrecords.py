@@ -28,6 +28,7 @@ def read_tfrecords(spark: SparkSession, uri: str) -> DataFrame:
     The call reads every record once, to infer the schema and to find damage. A feature that
     always has one value is a scalar column, any other is an array, and a missing one is null.
     """
+    import pyarrow as pa
     from pyspark.sql.pandas.types import from_arrow_schema
     from pyspark.sql.types import StructType
 
@@ -45,8 +46,11 @@ def read_tfrecords(spark: SparkSession, uri: str) -> DataFrame:
     survey = carried(partial(tasks.survey_task, splits))
     reports = collect(indexes.mapInArrow(survey, tasks.REPORT_SCHEMA))
     schema = tasks.merge_surveys(uri, (row.report for row in reports))
-    columns: StructType = from_arrow_schema(schema)
-    return indexes.mapInArrow(carried(partial(tasks.read_task, splits, schema)), columns)
+    # Spark 3.5 drops the rows of a batch that has no column.
+    read = schema if schema.names else pa.schema({"absent": pa.int64()})
+    columns: StructType = from_arrow_schema(read)
+    rows = indexes.mapInArrow(carried(partial(tasks.read_task, splits, read)), columns)
+    return rows if schema.names else rows.select()
 
 
 def write_tfrecords(df: DataFrame, uri: str, *, overwrite: bool = False) -> None:

@@ -26,7 +26,12 @@ def report(line):
 
 def work(number):
     with Campaign(folder / str(number), args.seed + number, report) as campaign:
-        return [fault for run in runs for fault in campaign.inject(run)]
+        try:
+            return [fault for run in runs for fault in campaign.inject(run)]
+        except Exception as error:
+            # The traceback comes only when the other clusters have finished.
+            report(f"FAILED on cluster {number}: {error!r}")
+            raise
 
 
 report(f"Logs are in {folder}, which is kept if a check fails")

@@ -91,7 +91,7 @@ class Campaign(contextlib.AbstractContextManager):
                 # Not before, or the attempt that is ending could take the next fault too.
                 self._await_cause(fault, doomed, partial(self._arm, faults, due, number + 1))
             else:
-                self._await_cause(fault, doomed, lambda: None)
+                self._await_cause(fault, doomed, self._gate.release)
         assert self._driver.result(self._outcome) == self._undisturbed[ps], "the result differs"
         self._report(f"The run with those {len(faults)} faults ended bit-identical")
         assert not processes.nodes(root=self._driver.process.pid)
