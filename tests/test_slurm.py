@@ -49,8 +49,7 @@ print(json.dumps([os.environ["SLURMD_NODENAME"], *tfos.tf_config_from_slurm(1, N
 
 @pytest.mark.parametrize("distribution", ["block", "cyclic"])
 def test_each_task_of_an_uneven_step_finds_its_own_place(distribution):
-    # Slurm 22.05 tells the reserved ports only to a step inside an allocation.
-    srun = ["salloc", "-Q", "-N3", "-n5", "srun", "--resv-ports", f"--distribution={distribution}"]
+    srun = ["srun", "-N3", "-n5", "--resv-ports=2", f"--distribution={distribution}"]
     tasks = list(map(json.loads, run(*srun, sys.executable, "-c", CONFIG).splitlines()))
     hosts = {(role, index): host for host, _, role, index in tasks}
     assert sorted(hosts) == [("ps", 0), *(("worker", n) for n in range(4))]

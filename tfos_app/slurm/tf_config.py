@@ -16,7 +16,7 @@ def tf_config_from_slurm(
 
     The first `ps_number` tasks are "ps" and the rest "worker". A host's tasks listen on
     `port_number` and the ports after it. Where jobs share hosts, pass None, which takes the ports
-    that `srun --resv-ports` gave, or else ones that depend on the job's number.
+    that `srun --resv-ports=N` gave, or else ones that depend on the job's number.
     """
     check_count("ps_number", ps_number, 0)
     step = read_step(os.environ)
