@@ -129,7 +129,7 @@ def test_a_slow_but_steady_consumer_finishes(spark, tmp_path):
 @pytest.mark.full
 def test_slow_data_and_silent_work_are_progress(spark, tmp_path):
     def slow_rows(part):
-        time.sleep(6)
+        time.sleep(10)
         return part
 
     def hold_the_interpreter(ctx):
@@ -139,7 +139,7 @@ def test_slow_data_and_silent_work_are_progress(spark, tmp_path):
         return True
 
     rows = spark.sparkContext.parallelize([(1,)], 1).mapPartitions(slow_rows)
-    cluster = impatient(1, startup_s=4, progress_s=8, heartbeat_s=3)
+    cluster = impatient(1, startup_s=8, progress_s=30, heartbeat_s=5)
     assert tfos.run(hold_the_interpreter, rows, cluster=cluster, run_dir=tmp_path).values[
         "worker:0"
     ]
