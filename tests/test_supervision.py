@@ -134,12 +134,12 @@ def test_slow_data_and_silent_work_are_progress(spark, tmp_path):
 
     def hold_the_interpreter(ctx):
         began, count = time.monotonic(), 10**7
-        while time.monotonic() - began < 10:
+        while time.monotonic() - began < 22:
             sum(range(count := count * 2))
         return True
 
     rows = spark.sparkContext.parallelize([(1,)], 1).mapPartitions(slow_rows)
-    cluster = impatient(1, startup_s=8, progress_s=30, heartbeat_s=5)
+    cluster = impatient(1, startup_s=8, progress_s=20, heartbeat_s=5)
     assert tfos.run(hold_the_interpreter, rows, cluster=cluster, run_dir=tmp_path).values[
         "worker:0"
     ]
