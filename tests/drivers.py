@@ -14,8 +14,7 @@ import cloudpickle
 import psutil
 
 from tests import processes, sessions
-
-ROOT = Path(__file__).parent.parent
+from tests.commands import ROOT
 
 
 class Driver(contextlib.AbstractContextManager):

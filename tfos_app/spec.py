@@ -120,7 +120,7 @@ class Hosts(LauncherSpec):
         _check_type("Hosts(env=...)", self.env, Mapping, '{"HADOOP_CONF_DIR": "/etc/hadoop"}')
         object.__setattr__(self, "env", dict(self.env))
         for name, value in self.env.items():
-            check_variable("Hosts(env=...)", name, value)
+            _check_variable("Hosts(env=...)", name, value)
             if name in ("KERAS_BACKEND", "OMP_NUM_THREADS", "TF_CONFIG"):
                 raise SpecError(f"Hosts(env=...): each node gets its own {name}, so leave it out")
 
@@ -177,7 +177,7 @@ class RoleCluster(Cluster):
     roles: tuple[Role, ...]
 
 
-def check_variable(place: str, name: object, value: object) -> None:
+def _check_variable(place: str, name: object, value: object) -> None:
     if not isinstance(name, str) or not name or "=" in name or "\0" in name:
         raise SpecError(f"{place}: {name!r} cannot be the name of a variable")
     if not isinstance(value, str) or "\0" in value:

@@ -14,6 +14,7 @@ from tfos_app.control.hosts import usable_cores
 from tfos_app.errors import JobFailed, LaunchError, RootCause, TfosError
 from tfos_app.launch import join_secret, orders
 from tfos_app.launch.surroundings import Surroundings
+from tfos_app.slurm.step import is_in_step
 from tfos_app.spec import Timeouts
 
 _RETRY_S = 0.2
@@ -108,7 +109,7 @@ def _host(order: orders.Order, around: Surroundings) -> TfosError | None:
 
 
 def _share(around: Surroundings) -> orders.Share:
-    if os.environ.get("SLURM_STEP_NODELIST"):
+    if is_in_step(os.environ):
         return orders.slurm_share()
     places = zip(around.nodes, around.hosts, strict=True)
     here = [node for node, host in places if host == around.hosts[around.task] and node.is_worker]

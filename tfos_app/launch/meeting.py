@@ -51,7 +51,7 @@ def take_part(cluster: Cluster, drive: Callable[[Launcher], T]) -> T:
 
 
 class Meeting:
-    """The launcher, and the launch of its current attempt."""
+    """The launcher of tasks that have joined."""
 
     def __init__(self, cluster: Cluster, around: Surroundings, secret: Secret) -> None:
         self._around, self._timeouts = around, cluster.timeouts
