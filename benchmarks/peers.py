@@ -16,6 +16,16 @@ def pins() -> list[str]:
     return [line for line in lines if line and not line.startswith("#")]
 
 
+def hadoop_jar() -> Path:
+    """What tensorflowonspark's dfutil needs to read and write TFRecords."""
+    if not (jar := BUILD / "jars" / "tensorflow-hadoop-1.15.0.jar").exists():
+        goal = "org.apache.maven.plugins:maven-dependency-plugin:3.8.1:copy"
+        artifact = "-Dartifact=org.tensorflow:tensorflow-hadoop:1.15.0"
+        command = ["mvn", "-B", "-q", goal, artifact, f"-DoutputDirectory={jar.parent}"]
+        subprocess.run(command, check=True, stdout=sys.stderr, timeout=600)
+    return jar
+
+
 def install() -> None:
     """Build the environment, unless an earlier run finished building it from the same pins."""
     stamp, wanted = ENVIRONMENT / "installed-pins", "\n".join(pins())

@@ -1,4 +1,4 @@
-"""Converts MNIST's IDX files to TFRecords under OUTPUT/train and OUTPUT/test.
+"""Converts MNIST's IDX files to TFRecords, or another format, under OUTPUT/train and OUTPUT/test.
 
 spark-submit data_prep/mnist_data_setup.py --input mnist --output hdfs:///mnist/tfr --format tfr
 """
@@ -9,26 +9,40 @@ import sys
 from pyspark.sql import SparkSession
 
 import tfos_app as tfos
-from tfos_app.mnist import data
+from tfos_app.mnist import data, reading, writing
 
 
 def parse_args() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--input", default="mnist", help="folder of IDX files, or a zip of them (default: mnist)"
-    )
-    parser.add_argument("--output", required=True, help="folder that gets train and test")
-    parser.add_argument("--format", choices=["tfr"], default="tfr", help="tfr is TFRecord")
-    parser.add_argument("--overwrite", action="store_true", help="replace earlier output")
-    return parser.parse_args()
+    add = parser.add_argument
+    add("--input", default="mnist", help="folder of IDX files, or a zip of them (default: mnist)")
+    add("--output", required=True, help="folder that gets train and test")
+    add("--format", choices=writing.FORMATS, default="tfr", help="tfr is TFRecord")
+    add("--num-partitions", "--num_partitions", type=int, default=10, help="files for each split")
+    add("--verify", action="store_true", help="read the output back, and compare every digit")
+    add("--overwrite", action="store_true", help="replace earlier output")
+    args = parser.parse_args()
+    if args.num_partitions < 1:
+        parser.error("--num-partitions must be 1 or more")
+    return args
 
 
 def convert(spark: SparkSession, args: argparse.Namespace) -> None:
-    uris = data.output_uris(spark, args.output, overwrite=args.overwrite)
-    for split, (images, labels) in data.load_source(spark, args.input).items():
-        df = data.to_dataframe(spark, (images, labels))
-        tfos.write_tfrecords(df, uris[split], overwrite=args.overwrite)
-        print(f"Wrote {len(labels):,} digits to {uris[split]}")
+    uris = writing.output_uris(spark, args.output, args.format, overwrite=args.overwrite)
+    for split, digits in data.load_source(spark, args.input).items():
+        uri = uris[split]
+        writing.write_split(
+            spark,
+            digits,
+            uri,
+            args.format,
+            partitions=args.num_partitions,
+            overwrite=args.overwrite,
+        )
+        print(f"Wrote {len(digits[1]):,} digits to {uri}")
+        if args.verify:
+            reading.verify(spark, digits, uri, args.format)
+            print(f"Verified {uri}")
 
 
 def main() -> None:

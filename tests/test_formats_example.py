@@ -5,7 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tfos_app.errors import SpecError
-from tfos_app.formats.example import ListDecoder, Survey, conform, encode_examples
+from tfos_app.formats.conform import conform
+from tfos_app.formats.example import ListDecoder, Survey, encode_examples, is_example
 
 KINDS = {
     "int64_list": (pa.int64(), st.integers(-(2**63), 2**63 - 1) | st.integers(0, 300)),
@@ -41,7 +42,8 @@ def infer_and_decode(records):
     for record in records:
         survey.add_records([record])
     schema = survey.schema()
-    return conform(ListDecoder(schema.names).decode(records), schema)
+    lists = ListDecoder(schema.names).decode(records)
+    return pa.record_batch([conform(lists[field.name], field) for field in schema], schema)
 
 
 @given(tables())
@@ -122,7 +124,8 @@ def test_other_legal_layouts(features, values):
     [
         ([b"abcd"], "not a tf.train.Example"),
         ([b"\x18\x01"], "not a tf.train.Example"),
-        ([field(2, field(1, b""))], "SequenceExample"),
+        ([with_feature(b"") + field(2, field(1, field(1, b"x")))], "both a feature and a"),
+        ([field(2, field(1, field(1, b"x") + field(2, b"\x0a\x09")))], "'x' is not a valid"),
         ([with_feature(field(3, field(1, b"\x80")))], "'x' is not a valid"),
         ([with_feature(field(3, field(1, b"\x80" * 10 + b"\x01")))], "'x' is not a valid"),
         ([with_feature(field(2, field(1, b"abc")))], "'x' is not a valid"),
@@ -144,6 +147,7 @@ def test_a_damaged_record_is_refused_or_reads_as_in_tensorflow(table, data):
         batch = ListDecoder().decode([bytes(record)])
     except SpecError:
         return
+    assert is_example(bytes(record))
     for name, feature in tf.train.Example.FromString(bytes(record)).features.feature.items():
         kind = feature.WhichOneof("kind")
         assert repr(batch[name][0].as_py()) == repr(kind and getattr(feature, kind).value[:])
@@ -163,7 +167,73 @@ def test_columns_that_cannot_be_written(column, cause):
         encode_examples(pa.record_batch({"c": column}))
 
 
-def test_data_that_changed_after_inference_is_refused():
-    lists = pa.record_batch({"x": [[1, 2]]})
-    with pytest.raises(SpecError, match="'x' changed"):
-        conform(lists, pa.schema([("x", pa.int64())]))
+@st.composite
+def sequences(draw):
+    """The kind of each feature list, and rows of them, each with a number as its context."""
+    kinds = draw(st.dictionaries(st.sampled_from("ab/"), st.sampled_from(list(KINDS)), min_size=1))
+    steps = {n: st.lists(st.lists(KINDS[k][1], max_size=3), max_size=3) for n, k in kinds.items()}
+    row = {"id": st.tuples(st.integers(0, 9)).map(list)} | {
+        n: st.none() | s for n, s in steps.items()
+    }
+    return kinds, draw(st.lists(st.fixed_dictionaries(row), min_size=1, max_size=4))
+
+
+def tf_sequence(kinds, row):
+    lists = {
+        name: {"feature": [{kind: {"value": step}} for step in row[name]]}
+        for name, kind in kinds.items()
+        if row[name] is not None
+    }
+    context = {"feature": {"id": {"int64_list": {"value": row["id"]}}}}
+    return tf.train.SequenceExample(context=context, feature_lists={"feature_list": lists})
+
+
+@given(sequences())
+def test_sequence_examples_cross_to_tensorflow_and_back(table):
+    kinds, rows = table
+    theirs = [tf_sequence(kinds, row) for row in rows]
+    types = {name: pa.list_(pa.list_(KINDS[kind][0])) for name, kind in kinds.items()}
+    schema = pa.schema({"id": pa.list_(pa.int64())} | types)
+    lists = ListDecoder(schema.names).decode([each.SerializeToString() for each in theirs])
+    batch = pa.record_batch([conform(lists[each.name], each) for each in schema], schema)
+    assert batch.to_pylist() == rows
+    ours = encode_examples(batch, sequences=True)
+    assert list(map(tf.train.SequenceExample.FromString, ours)) == theirs
+
+
+def test_a_feature_list_is_inferred_as_nested_beside_plain_examples():
+    columns = {"id": [1, 2], "steps": [[[0.5], [1.5]], None]}
+    records = encode_examples(pa.record_batch(columns), sequences=True)
+    assert infer_and_decode(records).to_pydict() == columns
+
+
+@pytest.mark.parametrize(
+    ("lists", "kind", "values"),
+    [
+        ([[1], [], None], pa.int8(), [1, None, None]),
+        ([[2**40 + 1]], pa.float32(), [2.0**40]),
+        ([[0, 3]], pa.list_(pa.bool_()), [[False, True]]),
+        ([["é".encode()]], pa.string(), ["é"]),
+        ([[[1], [2]], None, []], pa.list_(pa.int32()), [[1, 2], None, []]),
+    ],
+)
+def test_a_given_type(lists, kind, values):
+    column = conform(pa.array(lists), pa.field("x", kind))
+    assert (column.type, column.to_pylist()) == (kind, values)
+
+
+@pytest.mark.parametrize(
+    ("lists", "wanted", "cause"),
+    [
+        ([[1, 2]], pa.field("x", pa.int64()), "has 2 values"),
+        ([[300]], pa.field("x", pa.int8()), "does not fit int8"),
+        ([[b"\xff"]], pa.field("x", pa.string()), "does not fit string"),
+        (pa.array([[1.0]], pa.list_(pa.float32())), pa.field("x", pa.int64()), "holds float"),
+        ([[b"1"]], pa.field("x", pa.int64()), "holds binary"),
+        ([[[1]]], pa.field("x", pa.int64()), "is a feature list"),
+        ([[1], None], pa.field("x", pa.int64(), nullable=False), "is missing from a record"),
+    ],
+)
+def test_a_type_that_would_lose_data_is_refused(lists, wanted, cause):
+    with pytest.raises(SpecError, match=f"'x' .*{cause}"):
+        conform(pa.array(lists), wanted)

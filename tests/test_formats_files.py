@@ -111,6 +111,38 @@ def test_errors_name_the_cause(tmp_path, contents, cause):
         rows(folder(tmp_path / "data", contents))
 
 
+@pytest.mark.parametrize(
+    ("pattern", "found"),
+    [
+        ("*/a?", [1, 2, 4]),
+        ("x/a[^1]", [2]),
+        ("{x/b,y/{a1,none}}", [3, 4]),
+        ("{x,x/a*}", [1, 2, 3]),
+        ("[y]", [5]),
+    ],
+)
+def test_globs(tmp_path, pattern, found):
+    names = ["x/a1", "x/a2", "x/b", "y/a1", "[y]/a-literal", "_x/a1", "x/.a"]
+    uri = folder(tmp_path / "r[oo]t", {n: tfrecord(n=[i]) for i, n in enumerate(names, 1)})
+    assert [row["n"][0] for row in rows(f"{uri}/{pattern}")] == found
+
+
+def test_a_glob_that_cannot_be_used(tmp_path):
+    with pytest.raises(SpecError, match="Nothing matches"):
+        rows(f"{tmp_path}/*.tfrecord")
+    with pytest.raises(SpecError, match="limit of 1,000"):
+        rows(f"{tmp_path}/" + "{a,b}" * 30)
+
+
+@pytest.mark.parametrize("write", [tfrecord, parquet])
+def test_partition_folders_are_columns(tmp_path, write):
+    names = ["k=1/s=a%2Fb/f", "k=2.5/s=7/f", "k=__HIVE_DEFAULT_PARTITION__/f"]
+    uri = folder(tmp_path / "outer=1", {name: write(n=[1], k=[9]) for name in names})
+    expected = [{"k": 1.0, "s": "a/b"}, {"k": 2.5, "s": "7"}, {"k": None, "s": None}]
+    assert rows(uri, ["k", "s"]) == rows(f"{uri}/k=*", ["k", "s"]) == expected
+    assert sorted(column_names(plan_splits(uri, 1))) == ["k", "n", "s"]
+
+
 @given(st.data())
 def test_damaged_parquet_raises_nothing_but_spec_errors(tmp_path_factory, data):
     damaged = bytearray(parquet(2, n=[1, 2, 3], lists=[[0.5], [], None]))

@@ -95,3 +95,26 @@ def test_a_cut_compressed_file_is_refused(records, pack, data):
     whole = pack(frame_records(records))
     with pytest.raises(SpecError, match="cut short"):
         read(whole[: data.draw(st.integers(1, len(whole) - 1))])
+
+
+@given(payloads.filter(bool), st.data())
+def test_skipping_loses_only_the_damaged_record(records, data):
+    framed = [bytearray(frame_records([record])) for record in records]
+    victim = data.draw(st.integers(0, len(records) - 1))
+    framed[victim][data.draw(st.integers(0, len(framed[victim]) - 1))] ^= data.draw(
+        st.integers(1, 255)
+    )
+    damage = []
+    found = list(read_records(io.BytesIO(b"".join(framed)), "f", damage.append))
+    assert found == records[:victim] + records[victim + 1 :]
+    assert [text.split(":")[0] for text in damage] == [
+        f"f, record at offset {sum(map(len, framed[:victim]))}"
+    ]
+
+
+@pytest.mark.parametrize("gap", [1, 11, 65_500, 65_530, 300_000])
+def test_skipping_finds_the_record_after_any_gap(gap):
+    data = frame_records([b"a"]) + bytes(gap) + frame_records([b"b", b"c"])[:-1]
+    damage = []
+    assert list(read_records(io.BytesIO(data), "f", damage.append)) == [b"a", b"b"]
+    assert damage[1:] == [f"f, record at offset {34 + gap}: the file is cut short"]

@@ -1,12 +1,16 @@
 """`predict`, `evaluate` and `load_model` agree with local Keras."""
 
+import os
+
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from pyspark.ml.linalg import Vectors
 
 import tfos_app as tfos
 from tests import models
+from tests.test_formats_files import parquet
 
 
 @pytest.fixture(scope="module")
@@ -60,3 +64,96 @@ def test_what_is_not_a_model_is_named(tmp_path):
         tfos.load_model(tmp_path / "cut.keras")
     with pytest.raises(tfos.SpecError, match=r"model\.keras does not exist"):
         tfos.load_model(tmp_path)
+
+
+def scaling(factor):
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, use_bias=False)])
+    model.set_weights([np.full((1, 1), factor)])
+    return model
+
+
+def test_several_inputs_and_outputs_from_either_kind_of_file(spark, tmp_path):
+    model, columns = models.everything(), models.table(20)
+    model.save(tmp_path / "model.keras")
+    model.export(tmp_path / "versions/10", verbose=False)
+    (tmp_path / "versions/11").mkdir()
+    expected = model.predict(models.pick(columns, models.EVERYTHING["x"]), verbose=0)
+    frame = models.as_frame(spark, columns | {"id": np.arange(20)}).repartition(2)
+    x = ["tokens", "features"]
+    frame = tfos.predict(tmp_path / "model.keras", frame, x=x, output="a")
+    frame = tfos.predict(tmp_path / "versions", frame, x=x, output="b")
+    found = sorted(frame.collect(), key=lambda row: row.id)
+    for output in "ab":
+        for name, values in expected.items():
+            np.testing.assert_allclose([row[output][name] for row in found], values, atol=1e-5)
+
+
+def test_a_saved_model_is_evaluated_with_a_given_loss(model, tmp_path):
+    columns = models.table(20)
+    model.export(tmp_path / "saved", verbose=False)
+    (tmp_path / "rows").write_bytes(parquet(**{n: v.tolist() for n, v in columns.items()}))
+    arguments = {"data": tmp_path / "rows", "x": "features", "y": "label"}
+    with pytest.raises(tfos.SpecError, match="Pass loss="):
+        tfos.evaluate(tmp_path / "saved", **arguments)
+    loss = keras.losses.SparseCategoricalCrossentropy()
+    loaded = tfos.load_model(tmp_path / "saved")
+    scores = tfos.evaluate(loaded, **arguments, loss=loss, metrics=["accuracy"])
+    outputs = model(columns["features"]).numpy()
+    accuracy = np.mean(outputs.argmax(1) == columns["label"])
+    assert scores == pytest.approx({"loss": loss(columns["label"], outputs), "accuracy": accuracy})
+
+
+def test_a_signature_that_keras_did_not_write(spark, tmp_path):
+    module, spec = tf.Module(), tf.TensorSpec((None,))
+    module.minus = tf.function(lambda b, a: {"difference": b - a}, input_signature=[spec, spec])
+    tf.saved_model.save(module, str(tmp_path), {"one": module.minus, "two": module.minus})
+    frame = spark.createDataFrame([(5.0, 2.0), (None, 1.0)], "p double, q double").coalesce(1)
+    with pytest.raises(tfos.SpecError, match=r"it has \['one', 'two'\]"):
+        tfos.load_model(tmp_path)
+    with pytest.raises(tfos.SpecError, match="inputs have no order"):
+        tfos.predict(tmp_path, frame, x=["p", "q"], signature="one")
+    scored = tfos.predict(tmp_path, frame, x={"b": "p", "a": "q"}, signature="one")
+    assert [tuple(row) for row in scored.collect()] == [(5, 2, 3), (None, 1, None)]
+
+
+def test_a_custom_model_loads_once_in_each_worker(spark, tmp_path):
+    loads = tmp_path / "loads"
+
+    class Doubling(keras.Model):
+        def call(self, values):
+            return 2 * values
+
+        @classmethod
+        def from_config(cls, config):
+            with open(loads, "a") as file:
+                print(os.getpid(), file=file)
+            return cls()
+
+    (model := Doubling())(np.ones(1))
+    model.save(tmp_path / "m.keras")
+    with pytest.raises(tfos.SpecError, match=r"custom_objects.*Doubling"):
+        tfos.load_model(tmp_path / "m.keras")
+    rows, objects = spark.range(12, numPartitions=12), {"Doubling": Doubling}
+    scored = tfos.predict(tmp_path / "m.keras", rows, x="id", custom_objects=objects)
+    assert [row.prediction for row in scored.collect()] == list(range(0, 24, 2))
+    pids = loads.read_text().split()
+    assert 1 < len(pids) == len(set(pids)) < 12
+
+
+def test_a_stream_follows_the_file(spark, tmp_path):
+    file, source = tmp_path / "model.keras", tmp_path / "in"
+    source.mkdir()
+    scaling(2).save(file)
+    scored = tfos.predict(file, spark.readStream.schema("n int").csv(str(source)), x="n")
+    writer = scored.writeStream.option("checkpointLocation", str(tmp_path / "state"))
+    query = writer.format("memory").queryName("scored").start()
+    changes = [lambda: None, lambda: file.write_bytes(b"PK"), lambda: scaling(5).save(file)]
+    try:
+        for n, change in enumerate(changes, 1):
+            change()
+            (source / "_draft").write_text(f"{n}\n")
+            (source / "_draft").rename(source / f"{n}.csv")
+            query.processAllAvailable()
+    finally:
+        query.stop()
+    assert sorted(map(tuple, spark.table("scored").collect())) == [(1, [2]), (2, [4]), (3, [15])]

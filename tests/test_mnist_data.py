@@ -12,7 +12,8 @@ from tests.test_formats_files import batches, folder
 from tests.test_formats_idx import idx_bytes
 from tfos_app import storage
 from tfos_app.errors import SpecError
-from tfos_app.mnist.data import SAMPLE_DIR, convert, load_source, load_split
+from tfos_app.mnist.data import SAMPLE_DIR, load_source, load_split
+from tfos_app.mnist.writing import convert
 
 SCRIPT = Path(__file__).parents[1] / "data_prep" / "mnist_data_setup.py"
 IMAGES = idx_bytes(np.full((2, 28, 28), 200, np.uint8))

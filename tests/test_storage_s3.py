@@ -9,15 +9,14 @@ from datetime import timedelta
 from functools import partialmethod
 
 import botocore.session
-import pyarrow as pa
 import pytest
 
 from tests.s3_proxy import Proxy, Reply, error
 from tests.stores import LARGE, names
-from tests.test_formats_output import values, write
+from tests.test_formats_output import stage, values, write
 from tfos_app import storage
 from tfos_app.errors import StorageError
-from tfos_app.formats.output import StagedOutput
+from tfos_app.formats.output import Mode, StagedOutput
 from tfos_app.storage import schemes
 from tfos_app.storage.s3 import bucket, claims, upload
 
@@ -213,11 +212,11 @@ def test_the_claim_of_a_dead_process_expires(s3, proxy, monkeypatch):
 def test_a_commit_whose_move_copied_but_did_not_delete_is_undone(s3, proxy):
     write(s3, 1, 2)
     before = storage.list_files(s3)
-    with pytest.raises(StorageError), StagedOutput(s3, overwrite=True) as output:
-        part = output.write_part([pa.record_batch({"n": [3]})])
+    with pytest.raises(StorageError), StagedOutput(s3, Mode.OVERWRITE) as output:
+        part = stage(output, 3)
         proxy.rule = lambda request, forward: (
             error(403, "AccessDenied")
-            if request.method == "DELETE" and part in request.path
+            if request.method == "DELETE" and part.name in request.path
             else forward()
         )
         output.commit([part])

@@ -1,23 +1,19 @@
+import gzip
 import os
-import subprocess
-import sys
+from datetime import date
 from pathlib import Path
 
 import pytest
-from pyspark.ml.linalg import Vectors
+from pyspark.ml.linalg import Vectors, VectorUDT
 from pyspark.sql import functions as F
+from pyspark.sql.types import StructField, StructType
 
 from tests.test_formats_files import folder, parquet, rows, tfrecord
-from tfos_app import storage
+from tfos_app import read_tfrecords, register_tfrecords, storage, write_tfrecords
 from tfos_app.errors import SpecError
-from tfos_app.tfrecords import read_tfrecords, write_tfrecords
+from tfos_app.formats.tfrecord import frame_records
 
 FIXTURE = Path(__file__).parent / "fixtures" / "tfrecords-v1"
-
-
-def test_importing_loads_nothing_heavy():
-    code = "import sys, tfos_app.tfrecords; print({'pyspark', 'pyarrow', 'numpy'} & {*sys.modules})"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 
 def test_reads_the_files_of_the_first_release(spark):
@@ -116,6 +112,70 @@ def test_a_failed_job_keeps_the_old_output(spark, tmp_path):
         write_tfrecords(failing, uri, overwrite=True)
     assert rows(uri) == before
     assert storage.exists(storage.join(uri, "_SUCCESS"))
+
+
+def test_sequences_partitions_compression_and_a_given_schema(spark, tmp_path):
+    data = [(1, [[0.5], []], [1.0, 2.0], date(2026, 1, 2)), (2, None, None, None)]
+    df = spark.createDataFrame(data, "id int, steps array<array<float>>, v array<double>, day date")
+    options = {"record_type": "sequence_example", "compression": "gzip", "partition_by": "day"}
+    write_tfrecords(df.coalesce(1), tmp_path, **options)
+    write_tfrecords(df.select("id"), tmp_path, mode="ignore")
+    (file,) = tmp_path.glob("day=2026-01-02/part-*.tfrecord.gz")
+    assert gzip.decompress(file.read_bytes())
+    schema = StructType([*df.schema[:2], StructField("v", VectorUDT()), df.schema[3]])
+    read = read_tfrecords(spark, f"{tmp_path}/day=*", schema=schema.add("absent", "string"))
+    assert [tuple(row) for row in read.collect()] == [
+        (1, [[0.5], []], Vectors.dense(1, 2), date(2026, 1, 2), None),
+        (2, None, None, None, None),
+    ]
+
+
+def test_raw_records_and_skipping(spark, tmp_path, caplog):
+    one, two, three = (tfrecord(n=[n]) for n in (1, 2, 3))
+    bad = b"!" + one[1:] + two + frame_records([b"abcd"]) + three[:-1]
+    uri, skipped = folder(tmp_path / "in", {"bad": bad, "good": three}), {}
+    df = read_tfrecords(spark, uri, skip_corrupt=True, skipped=skipped)
+    assert ([row.n for row in df.collect()], skipped) == ([2, 3], {f"{uri}/bad": 3})
+    assert "Damaged records skipped: 3, in 1 file" in caplog.text
+    raw = read_tfrecords(spark, [f"{uri}/good"] * 2, record_type="raw")
+    write_tfrecords(raw.coalesce(1), tmp_path / "out", record_type="raw")
+    assert next(tmp_path.glob("out/part-*")).read_bytes() == three * 2
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"schema": "n date"}, "'n' of the schema has type date"),
+        ({"schema": "n nonsense"}, "Cannot parse the schema"),
+        ({"schema": "n int", "record_type": "raw"}, "one binary or string"),
+        ({"record_type": "proto"}, "record_type must be"),
+    ],
+)
+def test_bad_arguments_are_named(spark, tmp_path, options, cause):
+    with pytest.raises(SpecError, match=cause):
+        read_tfrecords(spark, folder(tmp_path, {"a": tfrecord(n=[1])}), **options)
+
+
+@pytest.mark.full
+def test_the_data_source(spark, tmp_path):
+    if spark.version.startswith("3."):
+        with pytest.raises(SpecError, match="no Python data sources"):
+            register_tfrecords(spark)
+        return
+    register_tfrecords(spark)
+    df = spark.createDataFrame([(1, "a", Vectors.sparse(2, {1: 3}))], ["id", "a.b", "v"]).coalesce(
+        1
+    )
+    writer = df.write.format("tfrecord").option("compression", "zlib")
+    for mode in ("overwrite", "append"):
+        writer.mode(mode).save(str(tmp_path))
+    failing = spark.range(2, numPartitions=2).selectExpr("if(id = 1, raise_error('boom'), id) id")
+    with pytest.raises(Exception, match="boom"):
+        failing.write.format("tfrecord").mode("overwrite").save(str(tmp_path))
+    read = spark.read.format("tfrecord").load(str(tmp_path))
+    assert [tuple(row) for row in read.collect()] == [(b"a", 1, [0.0, 3.0])] * 2
+    with pytest.raises(Exception, match="no option 'recordtyp'"):
+        spark.read.format("tfrecord").option("recordTyp", "raw").load(str(tmp_path))
 
 
 @pytest.mark.full

@@ -1,13 +1,14 @@
 """Train Keras 3 models on the Spark cluster that holds the data.
 
-The names in `__all__` are the public interface. Every submodule is private.
+The names in `__all__` and the package `compat` are the public interface. Every other submodule is
+private.
 """
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 from tfos_app.errors import JobFailed, LaunchError, RootCause, SpecError, StorageError, TfosError
-from tfos_app.spec import Cluster, Hosts, Local, Slurm, Spark, Timeouts
+from tfos_app.spec import Cluster, Hosts, Local, Slurm, Spark, TensorFlowOnSpark, Timeouts
 
 if TYPE_CHECKING:
     from tfos_app.api.fitting import fit
@@ -16,21 +17,29 @@ if TYPE_CHECKING:
     from tfos_app.api.running import RunResult, plan, run
     from tfos_app.api.slurm_resolver import SlurmClusterResolver
     from tfos_app.api.syncing import sync
-    from tfos_app.inference import evaluate, load_model, predict
+    from tfos_app.estimator.estimator import Estimator
+    from tfos_app.estimator.model import Model
+    from tfos_app.inference.evaluating import evaluate
+    from tfos_app.inference.loading import load_model
+    from tfos_app.inference.predicting import predict
     from tfos_app.node.context import Context
     from tfos_app.servers.client import connect
     from tfos_app.slurm.tf_config import tf_config_from_slurm
     from tfos_app.summaries.writer import SummaryWriter
-    from tfos_app.tfrecords import read_tfrecords, write_tfrecords
+    from tfos_app.tfrecords.reading import read_tfrecords
+    from tfos_app.tfrecords.registration import register_tfrecords
+    from tfos_app.tfrecords.writing import write_tfrecords
 
 __all__ = [
     "Cluster",
     "Context",
+    "Estimator",
     "FitResult",
     "Hosts",
     "JobFailed",
     "LaunchError",
     "Local",
+    "Model",
     "RootCause",
     "RunResult",
     "Slurm",
@@ -39,6 +48,7 @@ __all__ = [
     "SpecError",
     "StorageError",
     "SummaryWriter",
+    "TensorFlowOnSpark",
     "TfosError",
     "Timeouts",
     "connect",
@@ -49,6 +59,7 @@ __all__ = [
     "predict",
     "publish",
     "read_tfrecords",
+    "register_tfrecords",
     "run",
     "sync",
     "tf_config_from_slurm",
@@ -58,22 +69,25 @@ __all__ = [
 # Imported on first use, so that `import tfos_app` loads only the standard library.
 _HOMES = {
     "Context": "node.context",
+    "Estimator": "estimator.estimator",
     "FitResult": "api.result",
+    "Model": "estimator.model",
     "RunResult": "api.running",
     "SlurmClusterResolver": "api.slurm_resolver",
     "SummaryWriter": "summaries.writer",
     "connect": "servers.client",
-    "evaluate": "inference",
+    "evaluate": "inference.evaluating",
     "fit": "api.fitting",
-    "load_model": "inference",
+    "load_model": "inference.loading",
     "plan": "api.running",
-    "predict": "inference",
+    "predict": "inference.predicting",
     "publish": "api.publishing",
-    "read_tfrecords": "tfrecords",
+    "read_tfrecords": "tfrecords.reading",
+    "register_tfrecords": "tfrecords.registration",
     "run": "api.running",
     "sync": "api.syncing",
     "tf_config_from_slurm": "slurm.tf_config",
-    "write_tfrecords": "tfrecords",
+    "write_tfrecords": "tfrecords.writing",
 }
 
 

@@ -15,9 +15,14 @@ def check_columns(frame: DataFrame, names: Sequence[str]) -> None:
         raise SpecError(f"the data has several columns named {repeated[0]!r}. Rename or drop one.")
 
 
+def exact_column(frame: DataFrame, name: str) -> Column:
+    """Whatever its name holds."""
+    return frame["`" + name.replace("`", "``") + "`"]
+
+
 def plain_column(frame: DataFrame, name: str) -> Column:
-    """Whatever its name holds, and with a Spark ML vector as the struct inside it."""
-    column = frame["`" + name.replace("`", "``") + "`"]
+    """With a Spark ML vector as the struct inside it."""
+    column = exact_column(frame, name)
     is_wrapped = isinstance(frame.schema[name].dataType, UserDefinedType)
     return functions.unwrap_udt(column) if is_wrapped else column
 

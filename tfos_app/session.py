@@ -5,6 +5,7 @@ import os
 import re
 import sys
 import uuid
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from tfos_app import storage
@@ -44,6 +45,33 @@ def resolve(spark: "SparkSession | None", uri: str | os.PathLike[str]) -> str:
     settings.use_spark(*(_connect_properties if _jvm(spark) is None else _store_properties)(spark))
     default_fs = _setting(spark, "fs.defaultFS", "file:///")
     return storage.resolve(uri, default_fs, _working_dir(spark, uri, default_fs))
+
+
+def for_spark(uri: str) -> str:
+    """A resolved URI with its scheme, since a bare path means the default file system."""
+    return f"file://{uri}" if storage.is_local(uri) else uri
+
+
+@dataclass(frozen=True)
+class Resolver:
+    """Reads paths as a session does, in a process that has none."""
+
+    default_fs: str
+    working_dir: str | None
+    stores: settings.Settings
+
+    @classmethod
+    def of(cls, spark: "SparkSession") -> "Resolver":
+        resolve(spark, "file:///")
+        default_fs = _setting(spark, "fs.defaultFS", "file:///")
+        working_dir = None if _jvm(spark) is None else _working_dir(spark, ".", default_fs)
+        return cls(default_fs, working_dir, settings.current())
+
+    def resolve(self, uri: str) -> str:
+        if self.working_dir is None and _is_relative(uri):
+            raise _no_working_dir(uri)
+        settings.adopt(self.stores)
+        return storage.resolve(uri, self.default_fs, self.working_dir)
 
 
 def collect(data: Any) -> list[Any]:
@@ -112,16 +140,20 @@ def _working_dir(spark: "SparkSession", uri: object, default_fs: str) -> str | N
         return None
     jvm, scheme = _jvm(spark), parse(default_fs).scheme
     if jvm is None:
-        raise SpecError(
-            f"{uri!r} is relative, and a Spark Connect server does not tell its working "
-            "directory. Give an absolute path or a full URI."
-        )
+        raise _no_working_dir(uri)
     if scheme == "file":
         # The JVM stays where it started, even after os.chdir.
         return str(jvm.System.getProperty("user.dir"))
     homes = _setting(spark, "dfs.user.home.dir.prefix", "/user") if scheme == "hdfs" else "/user"
     user = jvm.org.apache.hadoop.security.UserGroupInformation.getCurrentUser().getShortUserName()
     return storage.resolve(f"{homes}/{user}", default_fs)
+
+
+def _no_working_dir(uri: object) -> SpecError:
+    return SpecError(
+        f"{uri!r} is relative, and a Spark Connect server does not tell its working "
+        "directory. Give an absolute path or a full URI."
+    )
 
 
 def _is_relative(uri: object) -> bool:

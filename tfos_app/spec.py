@@ -63,6 +63,11 @@ class Spark(LauncherSpec):
 
 
 @dataclass(frozen=True)
+class TensorFlowOnSpark(Spark):
+    """Has the package tensorflowonspark reserve an executor of one slot for each node."""
+
+
+@dataclass(frozen=True)
 class Local(LauncherSpec):
     """Runs each node as a process of this machine."""
 

@@ -8,6 +8,8 @@ from tfos_app.errors import LaunchError, SpecError, StorageError, TfosError
 
 _START, _END = "<<tfos:", ":tfos>>"
 _MARKED = re.compile(f"{_START}(\\w+):(.*?){_END}", re.DOTALL)
+# A lazy DataFrame's errors carry no marks, since users who collect it read them too.
+_UNMARKED = re.compile(r"^\s*tfos_app\.errors\.(SpecError|StorageError): (.*)", re.MULTILINE)
 _KINDS = {kind.__name__: kind for kind in (SpecError, LaunchError, StorageError, TfosError)}
 
 
@@ -22,7 +24,7 @@ def marking_errors() -> Iterator[None]:
 
 
 def marked_error(text: str) -> TfosError | None:
-    found = _MARKED.search(text)
+    found = _MARKED.search(text) or _UNMARKED.search(text)
     return _KINDS[found[1]](found[2]) if found else None
 
 

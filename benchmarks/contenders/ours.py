@@ -11,7 +11,7 @@ import tfos_app as tfos
 from benchmarks import workload
 from benchmarks.spark import session
 from benchmarks.trial import BATCH_SIZE, COPIES, WORKERS, Job, Outcome
-from tfos_app.mnist.data import convert
+from tfos_app.mnist.writing import convert
 
 MASTER = f"local[{WORKERS}]"
 

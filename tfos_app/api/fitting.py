@@ -7,6 +7,7 @@ from typing import Any
 
 from tfos_app.api import arguments
 from tfos_app.api.result import FitResult
+from tfos_app.control.messages import Work
 from tfos_app.controller.job import Job
 from tfos_app.controller.pickling import pickle_for_nodes
 from tfos_app.controller.restarts import run_job
@@ -80,7 +81,9 @@ def fit(
         keep_checkpoints=keep_checkpoints,
     )
     function = pickle.dumps(FitFunction(pickle_for_nodes(recipe, vars(recipe)), recipe.sync))
-    job = Job(function, cluster, folder, max_restarts, is_fit=True, resume=resume, verbose=verbose)
+    job = Job(
+        function, cluster, folder, max_restarts, work=Work.FIT, resume=resume, verbose=verbose
+    )
     # What `preprocess` reads is unknown, so it gets every column.
     columns = None if preprocess else recipe.roles.columns
     datasets = {TRAINING_DATA: data, VALIDATION_DATA: validation}

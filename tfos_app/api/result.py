@@ -25,7 +25,7 @@ class FitResult:
 
     def load_model(self) -> Any:
         """The trained Keras model. Its custom layers and losses need no registering."""
-        from tfos_app.training.scoring import PackedModel
+        from tfos_app.training.packed_model import PackedModel
 
         objects = pickle.loads(self._custom_objects)
         return PackedModel(read_model_file(self.model_path), objects, trusted=True).load()

@@ -6,12 +6,12 @@ from typing import Annotated
 
 import typer
 
-from tfos_app.cli import launchers, launching, monitoring, servers, submitting, sync
+from tfos_app.cli import converting, launchers, launching, monitoring, servers, submitting, sync
 from tfos_app.errors import TfosError
 from tfos_app.spec import Cluster
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for module in (submitting, launching, servers, monitoring, sync):
+for module in (converting, submitting, launching, servers, monitoring, sync):
     app.add_typer(module.commands)
 
 

@@ -6,6 +6,7 @@ from functools import partial
 
 from tfos_app import storage
 from tfos_app.api import arguments
+from tfos_app.control.messages import Work
 from tfos_app.controller.job import Job
 from tfos_app.controller.pickling import pickle_for_nodes
 from tfos_app.controller.restarts import run_job
@@ -21,7 +22,7 @@ def examine(cluster: Cluster, run_dir: str | None, modules: Sequence[str], data_
     folder = arguments.run_folder(storage.join(parent, f".doctor-{fresh_name()}"), cluster)
     function = pickle_for_nodes(partial(examine_node, modules, data_mb), {})
     try:
-        outcome = run_job(Job(function, cluster, folder, max_restarts=0, is_fit=True))
+        outcome = run_job(Job(function, cluster, folder, max_restarts=0, work=Work.FIT))
     finally:
         with contextlib.suppress(StorageError):
             storage.with_retries(lambda: storage.remove(folder.uri), "tidying up", 2)

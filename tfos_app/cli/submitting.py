@@ -12,6 +12,8 @@ from tfos_app.errors import SpecError
 
 commands = typer.Typer()
 
+_ALIAS = Path(__file__).parents[1] / "compat" / "_alias" / "tensorflowonspark.py"
+
 Requirements = Annotated[
     list[Path] | None,
     typer.Option("--requirements", "-r", help="pip's requirements for the archive. Repeatable."),
@@ -59,6 +61,9 @@ def submit(
         str | None, typer.Option(help="A ready environment archive, as a file or a URI.")
     ] = None,
     requirements: Requirements = None,
+    compat: Annotated[
+        bool, typer.Option("--compat", help="Make `import tensorflowonspark` give tfos_app.compat.")
+    ] = False,
     queue_timeout: Annotated[
         int, typer.Option(min=1, help="Seconds to wait for YARN to start the driver.")
     ] = 3600,
@@ -77,7 +82,8 @@ def submit(
     properties = read_properties(conf_file) if conf_file else {}
     properties |= dict(map(parse_setting, conf or ()))
     properties |= {name: value for name, value in flags.items() if value}
-    shipped = (py_files or (), files or (), archives or ())
+    alias = [_ALIAS.as_uri()] if compat else []
+    shipped = ([*alias, *(py_files or ())], files or (), archives or ())
     plan = make_plan(Request(job, args or (), properties, *shipped, archive, requirements or ()))
     if dry_run:
         print(shlex.join(plan.command("SECRET_PROPERTIES")))

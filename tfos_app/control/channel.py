@@ -43,6 +43,10 @@ class Channel:
     def local_address(self) -> str:
         return str(self._socket.getsockname()[0])
 
+    def set_timeout(self, seconds: float) -> None:
+        """From now on, a peer that is silent or takes nothing for that long counts as gone."""
+        self._socket.settimeout(seconds)
+
     def send(self, message: object) -> None:
         payload = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
         with self._sending:

@@ -1,6 +1,7 @@
 """What the controller, the agents and the node processes say to each other, in order of use."""
 
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any
 
 from tfos_app.control.channel import Secret
@@ -8,6 +9,27 @@ from tfos_app.control.hosts import HostFacts
 from tfos_app.spec import Cluster
 from tfos_app.storage import settings
 from tfos_app.topology import Node
+
+
+class Work(Enum):
+    """What the nodes of a job run."""
+
+    FIT = auto()
+    FUNCTION = auto()
+    COMMANDS = auto()
+    """A job file's."""
+    COMPAT = auto()
+    """A function written for TensorFlowOnSpark."""
+
+    @property
+    def is_our_code(self) -> bool:
+        """It refuses bad input by name, and can use the time that a SIGTERM leaves."""
+        return self in (Work.FIT, Work.COMMANDS)
+
+    @property
+    def uses_run_folder(self) -> bool:
+        """Otherwise only the driver does, and the hosts need not share it."""
+        return self in (Work.FIT, Work.FUNCTION)
 
 
 @dataclass(frozen=True)
@@ -20,7 +42,7 @@ class Ticket:
     attempt: int
     run_dir: str
     datasets: tuple[str, ...]
-    is_fit: bool
+    work: Work
     stores: settings.Settings = field(default_factory=settings.current)
     """The driver's endpoints and keys."""
 

@@ -16,7 +16,6 @@ from tfos_app.controller.switchboard import Switchboard
 from tfos_app.errors import LaunchError, TfosError
 from tfos_app.launch.failures import Cancelled, Lost
 from tfos_app.launch.protocols import Launch, Launcher
-from tfos_app.spec import RoleCluster
 
 _POLL_S = 0.05
 # After a symptom, how long its cause gets to show up.
@@ -41,7 +40,7 @@ def run_attempt(
         attempt=coordinator.number,
         run_dir=job.folder.uri,
         datasets=job.datasets,
-        is_fit=job.is_fit,
+        work=job.work,
     )
     launch = None
     try:
@@ -77,7 +76,8 @@ class _Supervisor:
         self._members = coordinator.members
         self._clock = coordinator.clock
         self._cluster = coordinator.job.cluster
-        self._runs_commands = isinstance(self._cluster, RoleCluster)
+        self._work = coordinator.job.work
+        self._runs_commands = self._work is messages.Work.COMMANDS
         self._timeouts = coordinator.job.cluster.timeouts
         self._board = board
         self._launch = launch
@@ -96,7 +96,7 @@ class _Supervisor:
                 self._coordinator.incidents.append(stopped)
             if self._has_failed():
                 raise self._diagnose()
-            orderly = not self._coordinator.job.is_fit
+            orderly = self._work is not messages.Work.FIT
         finally:
             self._stop_nodes(orderly)
 
@@ -167,8 +167,7 @@ class _Supervisor:
         if self._coordinator.sigterm is None:
             return None
         who, host, at = self._coordinator.sigterm
-        may_save = self._coordinator.job.is_fit or self._runs_commands
-        if not (may_save and self._coordinator.started):
+        if not (self._work.is_our_code and self._coordinator.started):
             return causes.terminated(who, host, "with nothing to checkpoint")
         if self._clock.now - at > self._timeouts.grace_s:
             return causes.terminated(

@@ -4,9 +4,10 @@ import signal
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from tfos_app.control.messages import Raised
+from tfos_app.control.messages import Raised, Work
+from tfos_app.controller.job import Job
 from tfos_app.errors import RootCause
-from tfos_app.spec import Cluster, LauncherSpec, RoleCluster
+from tfos_app.spec import LauncherSpec
 
 _PEER_LOSS = {"PeerLost", "UnavailableError", "CancelledError", "AbortedError"}
 _WILL_REPEAT = {
@@ -51,18 +52,16 @@ def raised(node: str, host: str, report: Raised) -> Incident:
     )
 
 
-def exited(
-    node: str, host: str, status: int, last_output: Iterable[str], cluster: Cluster
-) -> Incident:
+def exited(node: str, host: str, status: int, last_output: Iterable[str], job: Job) -> Incident:
     how = f"exit code {status}" if status >= 0 else f"killed by {_signal_name(-status)}"
     lines = [f"  | {line}" for line in last_output]
     # An exit code is how a command raises.
-    if isinstance(cluster, RoleCluster) and status > 0:
+    if job.work is Work.COMMANDS and status > 0:
         return Incident(RootCause("raised", node, host, f"failed, {how}", "\n".join(lines)))
     if status == -signal.SIGKILL:
         lines.append(
-            f"The usual sender of SIGKILL is a memory limit. {cluster.launcher._more_memory}, or "
-            "lower batch_size."
+            "The usual sender of SIGKILL is a memory limit. "
+            f"{job.cluster.launcher._more_memory}, or lower batch_size."
         )
     return Incident(RootCause("vanished", node, host, f"vanished, {how}", "\n".join(lines)))
 

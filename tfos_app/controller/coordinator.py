@@ -11,7 +11,6 @@ from tfos_app.controller.members import Clock, Member
 from tfos_app.controller.switchboard import Closed, Event
 from tfos_app.errors import LaunchError, SpecError
 from tfos_app.runs.lease import Lease
-from tfos_app.spec import RoleCluster
 from tfos_app.topology import Node, nodes_of
 
 
@@ -66,7 +65,7 @@ class Coordinator:
             case messages.Beat(active=True):
                 member.busy_at = self.clock.now
                 # Other code than ours has no steps to count, so work itself is progress.
-                if self.started and not self.job.is_fit:
+                if self.started and self.job.work is not messages.Work.FIT:
                     self.moved_at = self.clock.now
             case messages.Output(lines):
                 member.busy_at = self.clock.now
@@ -79,7 +78,7 @@ class Coordinator:
                 member.stacks = text
             case messages.Exited(status) if member.value is None and not self.ending:
                 output = member.last_output
-                self.incidents.append(causes.exited(name, member.host, status, output, cluster))
+                self.incidents.append(causes.exited(name, member.host, status, output, self.job))
             case Closed():
                 member.agent = None
                 if member.value is None and not self.ending:
@@ -145,8 +144,7 @@ class Coordinator:
     def _raised(self, member: Member, report: messages.Raised) -> None:
         if self.ending:
             return
-        is_our_code = self.job.is_fit or isinstance(self.job.cluster, RoleCluster)
-        if is_our_code or not self.started:
+        if self.job.work.is_our_code or not self.started:
             for refusal in (SpecError, LaunchError):
                 if refusal.__name__ in report.classes:
                     raise refusal(report.message)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from tfos_app.control.messages import Work
 from tfos_app.feed.sources import Reading, SparkSource
 from tfos_app.runs.folder import RunFolder
 from tfos_app.runs.logs import PART_EVERY_S
@@ -19,7 +20,7 @@ class Job:
     datasets: tuple[str, ...] = ()
     spark_sources: Sequence[SparkSource] = ()
     readings: Sequence[Reading] = ()
-    is_fit: bool = False
+    work: Work = Work.FUNCTION
     resume: bool = True
     verbose: bool = True
     log_every_s: float = PART_EVERY_S

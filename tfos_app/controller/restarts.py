@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from tfos_app.control.messages import Work
 from tfos_app.control.signals import on_sigterm
 from tfos_app.controller.attempt import run_attempt
 from tfos_app.controller.causes import AttemptFailed, cancelled
@@ -35,11 +36,11 @@ class Outcome:
 
 def run_job(job: Job) -> Outcome:
     if isinstance(job.cluster.launcher, Surroundings):
-        return take_part(job.cluster, partial(_run_with, job))
-    return _run_with(job, launcher_for(job.cluster, job.spark_sources, job.is_fit))
+        return take_part(job.cluster, partial(run_with, job))
+    return run_with(job, launcher_for(job.cluster, job.spark_sources, job.work))
 
 
-def _run_with(job: Job, launcher: Launcher) -> Outcome:
+def run_with(job: Job, launcher: Launcher) -> Outcome:
     job = job.on_driver(job) if job.on_driver else job
     launcher.check()
     job.folder.open()
@@ -67,7 +68,7 @@ def _run_attempts(job: Job, launcher: Launcher, lease: Lease, sigterm: threading
         name = f"{call}-attempt-{number}"
         lease.journal.begin_attempt(name)
         log = LogWriter(job.folder, name, job.log_every_s)
-        with Console(log, show_progress=job.is_fit and job.verbose) as console:
+        with Console(log, show_progress=job.work is Work.FIT and job.verbose) as console:
             try:
                 coordinator = Coordinator(job, number, lease, console)
                 return Outcome(run_attempt(coordinator, launcher, sigterm), number, job.folder.uri)

@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from tfos_app.errors import SpecError
+from tfos_app.formats import vectors
 
 Array = NDArray[Any]
 Batch = dict[str, Array]
@@ -19,7 +20,6 @@ Batch = dict[str, Array]
 ALIGNMENT = 64
 MAX_NESTING = 8
 TEXT_TYPES = ("string", "bytes")
-_VECTOR_FIELDS = ["type", "size", "indices", "values"]
 
 
 @dataclass(frozen=True)
@@ -149,8 +149,8 @@ def _leaves(name: str, values: pa.Array) -> Array:
     kind = values.type
     if pa.types.is_dictionary(kind):
         return to_array(name, values.dictionary_decode())
-    if pa.types.is_struct(kind) and [field.name for field in kind] == _VECTOR_FIELDS:
-        return _dense_vectors(name, values)
+    if vectors.is_vector(kind):
+        return to_array(name, vectors.to_lists(values))
     if pa.types.is_decimal(kind) or pa.types.is_null(kind):
         values = values.cast(pa.float64())
     elif not _is_plain(kind):
@@ -159,19 +159,6 @@ def _leaves(name: str, values: pa.Array) -> Array:
             "string, bytes, an array of those or a vector, or drop it."
         )
     return np.asarray(values.to_numpy(zero_copy_only=False))
-
-
-def _dense_vectors(name: str, vectors: pa.StructArray) -> Array:
-    """Spark ML stores a vector as a struct, whose type is 0 if sparse and 1 if dense."""
-    kinds, sizes, indices, values = vectors.flatten()
-    sparse = kinds.to_numpy() == 0
-    counts = pc.list_value_length(values).to_numpy()
-    width = _one_length(name, np.where(sparse, sizes.fill_null(0).to_numpy(), counts))
-    dense = np.zeros((len(vectors), width))
-    dense[~sparse] = values.filter(~sparse).flatten().to_numpy().reshape((~sparse).sum(), width)
-    rows = np.repeat(np.flatnonzero(sparse), counts[sparse])
-    dense[rows, indices.filter(sparse).flatten().to_numpy()] = values.filter(sparse).flatten()
-    return dense
 
 
 def _is_list(kind: pa.DataType) -> bool:

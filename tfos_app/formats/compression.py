@@ -20,7 +20,7 @@ def looks_compressed(head: bytes) -> bool:
     return is_zlib or head.startswith(b"\x1f\x8b")
 
 
-def content_of(stream: IO[bytes], head: bytes, *, compressed: bool) -> IO[bytes]:
+def content_of(stream: IO[bytes], head: bytes, *, compressed: bool) -> io.BufferedReader:
     """The whole content of `stream`, from which `head` has already been read."""
     chunks = chain([head], iter(lambda: stream.read(_CHUNK_BYTES), b""))
     return io.BufferedReader(_ChunkReader(_inflate(chunks) if compressed else chunks), 1 << 16)

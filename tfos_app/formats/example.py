@@ -1,8 +1,12 @@
-"""tf.train.Example records, to and from Arrow, a batch at a time."""
+"""tf.train.Example and SequenceExample records, to and from Arrow, a batch at a time.
+
+A feature is a list column. A SequenceExample's feature list is a column of lists of lists.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -10,10 +14,15 @@ from google.protobuf.message import DecodeError
 
 from tfos_app.errors import SpecError
 from tfos_app.formats import wire
-from tfos_app.formats.feature import FeatureColumn, encode_feature, only_kind
-from tfos_app.formats.messages import Example, Kind
+from tfos_app.formats.feature import FeatureColumn, encode_feature, list_depth, only_kind
+from tfos_app.formats.feature_list import FeatureListColumn, encode_feature_list, steps_of
+from tfos_app.formats.messages import Example, Feature, Kind
 
-_NOT_AN_EXAMPLE = "A record is not a tf.train.Example. Only files of Examples can be read."
+_CONTEXT, _FEATURE_LISTS = 1, 2
+_NOT_AN_EXAMPLE = (
+    'A record is not a tf.train.Example or SequenceExample. record_type="raw" '
+    "(--record-type raw on a command line) reads any record as bytes."
+)
 
 
 @dataclass(frozen=True)
@@ -22,11 +31,20 @@ class FeatureType:
 
     kind: Kind | None = None
     scalar: bool = True
+    has_steps: bool = False
 
     @property
     def arrow_type(self) -> pa.DataType:
         item = (self.kind or Kind.BYTES).arrow_type
+        if self.has_steps:
+            return pa.list_(pa.list_(item))
         return item if self.scalar else pa.list_(item)
+
+    def merged(self, name: str, other: "FeatureType") -> "FeatureType":
+        if self.has_steps != other.has_steps:
+            raise _in_both_parts(name)
+        kind = only_kind(name, [self.kind, other.kind])
+        return FeatureType(kind, self.scalar and other.scalar, self.has_steps)
 
 
 class Survey:
@@ -36,17 +54,17 @@ class Survey:
         self.features: dict[str, FeatureType] = {}
 
     def add_records(self, records: Sequence[bytes]) -> None:
-        for name, cells in _cells_by_feature(records).items():
-            column = FeatureColumn(name, cells)
+        cells = _Cells(records)
+        for name in cells.names:
+            column, has_steps = cells.column(name), name in cells.lists
             # Once a feature is known to be a list, its values need no decoding.
-            scalar = self.features.get(name, FeatureType()).scalar and _all_single(column)
-            self.add_features({name: FeatureType(column.kind, scalar)})
+            may_be_scalar = not has_steps and self.features.get(name, FeatureType()).scalar
+            scalar = may_be_scalar and (column.kind is None or _all_single(column.to_lists()))
+            self.add_features({name: FeatureType(column.kind, scalar, has_steps)})
 
     def add_features(self, features: Mapping[str, FeatureType]) -> None:
         for name, new in features.items():
-            old = self.features.get(name, new)
-            kind = only_kind(name, [old.kind, new.kind])
-            self.features[name] = FeatureType(kind, old.scalar and new.scalar)
+            self.features[name] = self.features.get(name, new).merged(name, new)
 
     def schema(self) -> pa.Schema:
         """Columns sorted by name, since the order of features in a record is free."""
@@ -56,32 +74,45 @@ class Survey:
 class ListDecoder:
     """Decodes the batches of one file, with every feature as a list column.
 
-    `columns=None` means every feature seen so far. A column has the null type until a record
-    has shown its kind.
+    `columns=None` means every feature seen so far. A column's values have the null type until a
+    record has shown their kind.
     """
 
     def __init__(self, columns: Sequence[str] | None = None) -> None:
         self._columns = columns
-        self._kinds: dict[str, Kind | None] = {}
+        self._seen: dict[str, FeatureType] = {}
 
     def decode(self, records: Sequence[bytes]) -> pa.RecordBatch:
-        cells = _cells_by_feature(records)
-        names = sorted({*cells, *self._kinds}) if self._columns is None else self._columns
-        arrays = [self._decode(name, cells.get(name) or [b""] * len(records)) for name in names]
-        return batch_of(arrays, names, len(records))
+        cells = _Cells(records)
+        names = sorted({*cells.names, *self._seen}) if self._columns is None else self._columns
+        return batch_of([self._decode(name, cells) for name in names], names, cells.rows)
 
-    def _decode(self, name: str, cells: Sequence[bytes]) -> pa.Array:
-        column = FeatureColumn(name, cells)
-        kind = self._kinds[name] = only_kind(name, [self._kinds.get(name), column.kind])
-        if kind and not column.kind:
-            return pa.nulls(len(cells), pa.list_(kind.arrow_type))
-        return column.to_lists()
+    def _decode(self, name: str, cells: "_Cells") -> pa.Array:
+        if name in cells.names:
+            column = cells.column(name)
+            new = FeatureType(column.kind, scalar=False, has_steps=name in cells.lists)
+            self._seen[name] = self._seen.get(name, new).merged(name, new)
+            lists = column.to_lists()
+        else:
+            lists = pa.nulls(cells.rows)
+        seen = self._seen.get(name, FeatureType())
+        return lists.cast(seen.arrow_type) if seen.kind else lists
 
 
-def conform(lists: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
-    """A batch from `ListDecoder`, with the scalars and lists of an inferred schema."""
-    arrays = [_conform(lists.column(i), field) for i, field in enumerate(schema)]
-    return batch_of(arrays, schema.names, lists.num_rows)
+def is_example(record: bytes) -> bool:
+    """Whether every part of the record can be decoded."""
+    try:
+        example = _parse(record)
+        for entry in (*example.features.entries, *example.feature_lists.entries):
+            entry.key.decode()
+        for entry in example.features.entries:
+            Feature.FromString(entry.value)
+        for entry in example.feature_lists.entries:
+            for step in steps_of(entry.value):
+                Feature.FromString(step)
+    except (DecodeError, UnicodeDecodeError):
+        return False
+    return True
 
 
 def batch_of(arrays: Sequence[pa.Array], names: Sequence[str], rows: int) -> pa.RecordBatch:
@@ -97,53 +128,73 @@ def check_names(names: Iterable[str]) -> None:
             raise SpecError(f"{count} columns are named {name!r}. Rename or drop all but one.")
 
 
-def encode_examples(batch: pa.RecordBatch) -> list[bytes]:
-    """A serialized Example for each row. A null is a missing feature."""
+def encode_examples(batch: pa.RecordBatch, *, sequences: bool = False) -> list[bytes]:
+    """A serialized record for each row. A null is a missing feature.
+
+    With `sequences` it is a SequenceExample, whose feature lists are the nested columns.
+    """
     check_names(batch.schema.names)
     if not batch.num_rows or not batch.num_columns:
         return [b""] * int(batch.num_rows)
-    entries = map(_encode_entry, batch.schema.names, batch.columns)
-    records: list[bytes] = wire.wrap_field(1, wire.concatenate(*entries)).to_pylist()
+    entries: dict[int, list[pa.Array]] = defaultdict(list)
+    for name, column in zip(batch.schema.names, batch.columns, strict=True):
+        if sequences and list_depth(column.type) > 1:
+            entries[_FEATURE_LISTS].append(_map_entry(name, encode_feature_list(name, column)))
+        else:
+            entries[_CONTEXT].append(_map_entry(name, encode_feature(name, column)))
+    maps = [wire.wrap_field(part, wire.concatenate(*entries[part])) for part in sorted(entries)]
+    records: list[bytes] = (wire.concatenate(*maps) if maps[1:] else maps[0]).to_pylist()
     return records
 
 
-def _encode_entry(name: str, column: pa.Array) -> pa.Array:
+def _map_entry(name: str, values: pa.Array) -> pa.Array:
     key = wire.wrap_field(1, pa.array([name.encode()], pa.large_binary()))[0].as_py()
-    entry = wire.concatenate(key, wire.wrap_field(2, encode_feature(name, column)))
-    return wire.wrap_field(1, entry).fill_null(b"")
+    return wire.wrap_field(1, wire.concatenate(key, wire.wrap_field(2, values))).fill_null(b"")
 
 
-def _cells_by_feature(records: Sequence[bytes]) -> dict[str, list[bytes]]:
-    cells: dict[bytes, list[bytes]] = defaultdict(lambda: [b""] * len(records))
-    try:
-        for row, record in enumerate(records):
-            example = Example.FromString(record)
-            if example.feature_lists:
-                raise SpecError("A record is a SequenceExample. Only Examples can be read.")
-            if record and not example.HasField("features"):
-                raise SpecError(_NOT_AN_EXAMPLE)
-            for entry in example.features.entries[:]:  # a slice iterates faster
-                cells[entry.key][row] = entry.value
-        return {key.decode(): column for key, column in cells.items()}
-    except (DecodeError, UnicodeDecodeError):
-        raise SpecError(_NOT_AN_EXAMPLE) from None
+class _Cells:
+    """The serialized features and feature lists of some records, by name and then by row."""
+
+    def __init__(self, records: Sequence[bytes]) -> None:
+        self.rows = rows = len(records)
+        features: dict[bytes, list[bytes]] = defaultdict(lambda: [b""] * rows)
+        lists: dict[bytes, list[bytes | None]] = defaultdict(lambda: [None] * rows)
+        try:
+            for row, record in enumerate(records):
+                example = _parse(record)
+                for entry in example.features.entries[:]:  # a slice iterates faster
+                    features[entry.key][row] = entry.value
+                if example.HasField("feature_lists"):
+                    for entry in example.feature_lists.entries[:]:
+                        lists[entry.key][row] = entry.value
+            self.features = {key.decode(): cells for key, cells in features.items()}
+            self.lists = {key.decode(): cells for key, cells in lists.items()}
+        except (DecodeError, UnicodeDecodeError):
+            raise SpecError(_NOT_AN_EXAMPLE) from None
+        self.names = self.features.keys() | self.lists.keys()
+
+    def column(self, name: str) -> FeatureColumn | FeatureListColumn:
+        if name not in self.lists:
+            return FeatureColumn(name, self.features[name])
+        if name in self.features:
+            raise _in_both_parts(name)
+        return FeatureListColumn(name, self.lists[name])
 
 
-def _all_single(column: FeatureColumn) -> bool:
-    return column.kind is None or _has_one_value_each(column.to_lists())
+def _parse(record: bytes) -> Any:
+    example = Example.FromString(record)
+    # Protobuf keeps fields that it does not know, so many other byte strings parse too.
+    if record and not (example.HasField("features") or example.HasField("feature_lists")):
+        raise DecodeError
+    return example
 
 
-def _has_one_value_each(lists: pa.Array) -> bool:
-    return bool(pc.all(pc.equal(pc.list_value_length(lists), 1), min_count=0).as_py())
-
-
-def _conform(lists: pa.Array, field: pa.Field) -> pa.Array:
-    if lists.null_count == len(lists):
-        return pa.nulls(len(lists), field.type)
-    if lists.type == field.type:
-        return lists
-    if lists.type.value_type == field.type and _has_one_value_each(lists):
-        return pc.list_element(lists, 0) if lists.null_count else lists.flatten()
-    raise SpecError(
-        f"Feature {field.name!r} changed after its type was inferred. Read the files again."
+def _in_both_parts(name: str) -> SpecError:
+    return SpecError(
+        f"{name!r} names both a feature and a feature list, and a column can be only one. Rename "
+        'one, or read with record_type="raw".'
     )
+
+
+def _all_single(lists: pa.Array) -> bool:
+    return bool(pc.all(pc.equal(pc.list_value_length(lists), 1), min_count=0).as_py())

@@ -10,10 +10,10 @@ from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
 from tfos_app.errors import SpecError
-from tfos_app.formats import wire
+from tfos_app.formats import vectors, wire
 from tfos_app.formats.messages import Feature, Kind
 
-_BYTES_TYPES = (
+BYTES_TYPES = (
     pa.binary(),
     pa.large_binary(),
     pa.binary_view(),
@@ -108,12 +108,16 @@ class FeatureColumn:
 
 def kind_to_write(name: str, column_type: pa.DataType) -> Kind:
     """The kind of feature that holds a column of this type."""
+    if vectors.is_vector(column_type):
+        return Kind.FLOAT
+    if pa.types.is_dictionary(column_type):
+        return kind_to_write(name, column_type.value_type)
     item = column_type.value_type if _is_list(column_type) else column_type
     if pa.types.is_integer(item) or pa.types.is_boolean(item):
         return Kind.INT64
     if pa.types.is_floating(item):
         return Kind.FLOAT
-    if item in _BYTES_TYPES:
+    if item in BYTES_TYPES or pa.types.is_fixed_size_binary(item):
         return Kind.BYTES
     raise unwritable(name, str(column_type))
 
@@ -121,13 +125,26 @@ def kind_to_write(name: str, column_type: pa.DataType) -> Kind:
 def unwritable(name: str, type_name: str) -> SpecError:
     return SpecError(
         f"Column {name!r} has type {type_name}, which a TFRecord cannot hold. Drop it, or cast "
-        "it to an integer, boolean, float, string or binary, or to a flat array of those."
+        "it to an integer, boolean, float, string or binary, or to a flat array of those. An "
+        'array of arrays needs record_type="sequence_example".'
     )
+
+
+def list_depth(column_type: pa.DataType) -> int:
+    return 1 + list_depth(column_type.value_type) if _is_list(column_type) else 0
+
+
+def leaf_type(column_type: pa.DataType) -> pa.DataType:
+    return leaf_type(column_type.value_type) if _is_list(column_type) else column_type
 
 
 def encode_feature(name: str, column: pa.Array) -> pa.Array:
     """A serialized Feature for each row; null where the row is null."""
     kind = kind_to_write(name, column.type)
+    if vectors.is_vector(column.type):
+        column = vectors.to_lists(column)
+    elif pa.types.is_dictionary(column.type):
+        column = column.dictionary_decode()
     if _is_list(column.type):
         values, lengths = column.flatten(), pc.list_value_length(column).fill_null(0)
     else:

@@ -1,10 +1,9 @@
-"""Finds the data files under a URI, divides them into splits and streams them as Arrow."""
+"""Divides TFRecord and Parquet files into splits, and streams them as Arrow."""
 
-import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import IO, Literal
 
 import pyarrow as pa
@@ -12,19 +11,17 @@ import pyarrow.parquet as pq
 
 from tfos_app import storage
 from tfos_app.errors import SpecError, TfosError
-from tfos_app.formats.example import ListDecoder, Survey, batch_of
-from tfos_app.formats.tfrecord import is_tfrecord, read_records
+from tfos_app.formats.example import ListDecoder, batch_of
+from tfos_app.formats.listing import base_of, data_files
+from tfos_app.formats.partitions import Folder, folders_of
+from tfos_app.formats.tfrecord import OnDamage, is_tfrecord, read_records
 
 BATCH_ROWS = 2048
 BATCH_BYTES = 8 << 20
-# Present in a folder only while a write swaps its files.
-COMMIT_MARKER = "_COMMITTING"
 
 _MAX_SPLIT_BYTES = 128 << 20
 _SPLITS_PER_READER = 8
 _LISTING_THREADS = 8
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -35,6 +32,7 @@ class Split:
     size: int
     format: Literal["TFRecord", "Parquet"] = "TFRecord"
     row_groups: tuple[int, ...] = ()
+    folders: tuple[Folder, ...] = ()
 
     @property
     def lists_only(self) -> bool:
@@ -42,46 +40,46 @@ class Split:
         return self.format == "TFRecord"
 
 
-def plan_splits(uri: str, parts: int) -> list[Split]:
-    """The splits under a resolved URI, in data order, for about `parts` readers."""
-    files = data_files(uri)
-    if not files:
-        raise SpecError(
-            f"{uri} holds no data files (empty files and names that start with '_' or '.' do not "
-            "count). Point at a folder of TFRecord or Parquet files."
-        )
+def plan_splits(
+    uris: str | Sequence[str], parts: int, *, may_be_damaged: bool = False
+) -> list[Split]:
+    """The splits under resolved URIs, in data order, for about `parts` readers."""
+    uris = [uris] if isinstance(uris, str) else uris
+    files, paths = zip(*(found for uri in uris for found in _files_and_paths(uri)), strict=True)
     share = sum(file.size for file in files) // (max(parts, 1) * _SPLITS_PER_READER)
     target = min(share, _MAX_SPLIT_BYTES)
     with ThreadPoolExecutor(_LISTING_THREADS) as pool:
-        per_file = pool.map(lambda file: _plan_file(file, target), files)
-        splits = [split for file_splits in per_file for split in file_splits]
-    _require_one_format(uri, splits)
+        per_file = pool.map(lambda file: _plan_file(file, target, may_be_damaged), files)
+        splits = [
+            replace(split, folders=folders)
+            for file_splits, folders in zip(per_file, folders_of(paths), strict=True)
+            for split in file_splits
+        ]
+    _require_one_format(", ".join(uris), splits)
     return splits
-
-
-def data_files(uri: str) -> list[storage.Entry]:
-    """The files under a resolved URI that are neither hidden nor empty, sorted by path."""
-    if not storage.exists(uri):
-        raise SpecError(
-            f"{uri} does not exist. Check the path; one with no scheme is on Spark's default "
-            "file system, and a local one starts with file://."
-        )
-    if storage.is_dir(uri):
-        files: Iterable[storage.Entry] = _walk(uri)
-    else:
-        files = storage.list_files(uri)
-    return sorted((file for file in files if file.size), key=lambda file: file.uri)
 
 
 def column_names(splits: Sequence[Split]) -> list[str]:
     """The columns of the first batch of rows. Later TFRecords may have more."""
     for split in splits:
         if split.row_groups:
-            with storage.open_read(split.uri) as stream, _parquet_errors(split.uri):
-                return list(pq.ParquetFile(stream).schema_arrow.names)
+            return list(parquet_schema(split).names)
         for batch in read_split(split, None):
             return list(batch.schema.names)
     return []
+
+
+def parquet_schema(split: Split) -> pa.Schema:
+    folders = {folder.column: folder.type for folder in split.folders}
+    with storage.open_read(split.uri) as stream, _parquet_errors(split.uri):
+        stored = pq.ParquetFile(stream).schema_arrow
+    return pa.schema([*(field for field in stored if field.name not in folders), *folders.items()])
+
+
+def count_parquet_rows(split: Split) -> int:
+    with storage.open_read(split.uri) as stream, _parquet_errors(split.uri):
+        metadata = pq.read_metadata(stream)
+        return sum(metadata.row_group(index).num_rows for index in split.row_groups)
 
 
 def read_split(split: Split, columns: Sequence[str] | None) -> Iterator[pa.RecordBatch]:
@@ -89,21 +87,28 @@ def read_split(split: Split, columns: Sequence[str] | None) -> Iterator[pa.Recor
 
     An absent column comes as nulls, of Arrow's null type until the file has shown another.
     """
-    if split.format == "Parquet":
-        yield from _read_parquet(split, columns)
-        return
-    decoder = ListDecoder(columns)
-    for records in _record_batches(split.uri):
-        with naming_file(split.uri):
-            batch = decoder.decode(records)
+    read = _read_parquet if split.format == "Parquet" else _read_examples
+    folders = [each for each in split.folders if columns is None or each.column in columns]
+    for batch in read(split, columns):
+        if folders:
+            arrays = dict(zip(batch.schema.names, batch.columns, strict=True))
+            arrays |= {folder.column: folder.repeated(len(batch)) for folder in folders}
+            batch = pa.record_batch(arrays)
         yield batch
 
 
-def survey_split(split: Split, survey: Survey) -> None:
-    """Adds every record of a TFRecord split to `survey`."""
-    for records in _record_batches(split.uri):
-        with naming_file(split.uri):
-            survey.add_records(records)
+def record_batches(uri: str, on_damage: OnDamage | None = None) -> Iterator[list[bytes]]:
+    records: list[bytes] = []
+    size = 0
+    with storage.open_read(uri) as stream:
+        for record in read_records(stream, uri, on_damage):
+            records.append(record)
+            size += len(record)
+            if len(records) == BATCH_ROWS or size >= BATCH_BYTES:
+                yield records
+                records, size = [], 0
+    if records:
+        yield records
 
 
 def bounded_slices(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
@@ -120,28 +125,23 @@ def naming_file(uri: str) -> Iterator[None]:
         raise SpecError(f"{uri}: {error}") from None
 
 
-def _walk(folder: str) -> Iterator[storage.Entry]:
-    entries = storage.list_dir(folder)
-    names = {entry.name for entry in entries}
-    if COMMIT_MARKER in names:
+def _files_and_paths(uri: str) -> list[tuple[storage.Entry, str]]:
+    files, base = data_files(uri), base_of(uri)
+    if not files:
         raise SpecError(
-            f"{folder} is being written, or its write was interrupted ({COMMIT_MARKER} is there). "
-            "Wait for the write, or run it again with overwrite."
+            f"{uri} holds no data files (empty files and names that start with '_' or '.' do not "
+            "count). Point at a folder of TFRecord or Parquet files."
         )
-    if {"train", "test"} <= names:
-        log.warning("Reading both train and test in %s; add /train for one of them", folder)
-    for entry in entries:
-        if not entry.name.startswith(("_", ".")):
-            yield from _walk(entry.uri) if entry.is_dir else [entry]
+    return [(file, file.uri.removeprefix(base)) for file in files]
 
 
-def _plan_file(file: storage.Entry, target_bytes: int) -> list[Split]:
+def _plan_file(file: storage.Entry, target_bytes: int, may_be_damaged: bool) -> list[Split]:
     with storage.open_read(file.uri) as stream:
-        head = stream.read(4)
+        is_parquet = stream.read(4) == b"PAR1"
         stream.seek(0)
-        if is_tfrecord(stream):
+        if is_tfrecord(stream) or (may_be_damaged and not is_parquet):
             return [Split(file.uri, file.size)]
-        if head == b"PAR1":
+        if is_parquet:
             return _plan_parquet(file, stream, target_bytes)
     raise SpecError(
         f"{file.uri} is neither TFRecord nor Parquet, or is damaged at offset 0. Point at a folder "
@@ -176,18 +176,12 @@ def _require_one_format(uri: str, splits: Sequence[Split]) -> None:
         )
 
 
-def _record_batches(uri: str) -> Iterator[list[bytes]]:
-    records: list[bytes] = []
-    size = 0
-    with storage.open_read(uri) as stream:
-        for record in read_records(stream, uri):
-            records.append(record)
-            size += len(record)
-            if len(records) == BATCH_ROWS or size >= BATCH_BYTES:
-                yield records
-                records, size = [], 0
-    if records:
-        yield records
+def _read_examples(split: Split, columns: Sequence[str] | None) -> Iterator[pa.RecordBatch]:
+    decoder = ListDecoder(columns)
+    for records in record_batches(split.uri):
+        with naming_file(split.uri):
+            batch = decoder.decode(records)
+        yield batch
 
 
 def _read_parquet(split: Split, columns: Sequence[str] | None) -> Iterator[pa.RecordBatch]:

@@ -31,9 +31,13 @@ def read_idx(stream: IO[bytes], name: str) -> NDArray[Any]:
     return np.frombuffer(data, dtype).astype(dtype.newbyteorder("="), copy=False).reshape(shape)
 
 
+def is_idx(head: bytes) -> bool:
+    return len(head) >= 4 and head[:2] == b"\0\0" and head[2] in _TYPES
+
+
 def _read_header(content: IO[bytes], name: str) -> tuple[np.dtype[Any], tuple[int, ...]]:
     magic = content.read(4)
-    if len(magic) < 4 or magic[:2] != b"\0\0" or magic[2] not in _TYPES:
+    if not is_idx(magic):
         raise SpecError(f"{name} is not an IDX file: {_describe(magic)}. {_COPY_AGAIN}")
     dtype, rank = np.dtype(_TYPES[magic[2]]), magic[3]
     if not 1 <= rank <= MAX_DIMENSIONS:

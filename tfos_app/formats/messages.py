@@ -20,12 +20,12 @@ class Kind(IntEnum):
 
 
 # Entry.value is a Feature left as bytes, so that parsing a record does not touch its values.
-# Example.feature_lists exists only in a SequenceExample, which must not pass for an Example.
+# A SequenceExample is an Example with one more map, whose values are FeatureLists.
 _DESCRIPTOR = """
 name: "example.proto"
 message_type { name: "Example"
   field { name: "features" number: 1 type_name: "Features" }
-  field { name: "feature_lists" number: 2 type: TYPE_BYTES } }
+  field { name: "feature_lists" number: 2 type_name: "Features" } }
 message_type { name: "Features"
   field { name: "entries" number: 1 label: LABEL_REPEATED type_name: "Entry" } }
 message_type { name: "Entry"
@@ -57,5 +57,6 @@ def _build_pool() -> descriptor_pool.DescriptorPool:
 
 
 _POOL = _build_pool()
+BytesList: Any = message_factory.GetMessageClass(_POOL.FindMessageTypeByName("BytesList"))
 Example: Any = message_factory.GetMessageClass(_POOL.FindMessageTypeByName("Example"))
 Feature: Any = message_factory.GetMessageClass(_POOL.FindMessageTypeByName("Feature"))

@@ -1,70 +1,74 @@
 """What Spark's tasks run to read and write TFRecords: Arrow batches in, Arrow batches out."""
 
-import json
+import pickle
 from collections.abc import Iterable, Iterator, Sequence
 
 import pyarrow as pa
 
 from tfos_app.errors import SpecError
-from tfos_app.formats.example import FeatureType, Survey, conform
-from tfos_app.formats.files import Split, naming_file, read_split, survey_split
-from tfos_app.formats.messages import Kind
+from tfos_app.formats.files import Split, naming_file
 from tfos_app.formats.output import StagedOutput
+from tfos_app.formats.record_writer import RecordWriter
+from tfos_app.formats.records import Findings, RecordReader
 from tfos_app.task_errors import marking_errors
 
 Batches = Iterable[pa.RecordBatch]
 
-REPORT_SCHEMA = "report string"
+REPORT_SCHEMA = "report binary"
+
+# A task for each file up to this many; past it, small files share tasks of this size.
+_FILE_TASKS = 64
+_TASK_BYTES = 32 << 20
 
 
-def survey_task(splits: Sequence[Split], indexes: Batches) -> Iterator[pa.RecordBatch]:
-    """Reports the features of some splits. Bad data is reported too, as a retry cannot help."""
-    survey = Survey()
+def count_tasks(splits: Sequence[Split]) -> int:
+    by_size = sum(split.size for split in splits) // _TASK_BYTES
+    return max(1, min(len(splits), max(_FILE_TASKS, by_size)))
+
+
+def examine_task(
+    reader: RecordReader, splits: Sequence[Split], infer: bool, indexes: Batches
+) -> Iterator[pa.RecordBatch]:
+    """Reports its findings. Bad data is reported too, as a retry cannot help."""
+    findings = Findings()
     try:
         for split in _chosen(splits, indexes):
-            survey_split(split, survey)
+            reader.examine(split, findings, infer=infer)
     except SpecError as error:
-        yield _report(json.dumps({"error": str(error)}))
+        yield _report(str(error))
     else:
-        features = {name: (seen.kind, seen.scalar) for name, seen in survey.features.items()}
-        yield _report(json.dumps({"features": features}))
+        yield _report(findings)
 
 
-def merge_surveys(uri: str, reports: Iterable[str]) -> pa.Schema:
-    """The schema that fits the reports of all the `survey_task`s."""
-    survey = Survey()
-    for report in map(json.loads, reports):
-        if "error" in report:
-            raise SpecError(report["error"])
+def merge_findings(uri: str, reports: Iterable[bytes]) -> Findings:
+    merged = Findings()
+    for report in map(pickle.loads, reports):
+        if isinstance(report, str):
+            raise SpecError(report)
         with naming_file(uri):
-            for name, (kind, scalar) in report["features"].items():
-                survey.add_features({name: FeatureType(kind and Kind(kind), scalar)})
-    return survey.schema()
+            merged.add(report)
+    return merged
 
 
 def read_task(
-    splits: Sequence[Split], schema: pa.Schema, indexes: Batches
+    reader: RecordReader, splits: Sequence[Split], schema: pa.Schema, indexes: Batches
 ) -> Iterator[pa.RecordBatch]:
     for split in _chosen(splits, indexes):
-        for lists in read_split(split, schema.names):
-            with naming_file(split.uri):
-                batch = conform(lists, schema)
-            yield batch
+        yield from reader.read(split, schema)
 
 
 def write_task(
-    output: StagedOutput, names: Sequence[str], batches: Batches
+    writer: RecordWriter, output: StagedOutput, names: Sequence[str], batches: Batches
 ) -> Iterator[pa.RecordBatch]:
-    """Stages a partition under these column names, and reports the file's name."""
+    """Stages a partition under these column names, and reports its files."""
     with marking_errors():
-        part = output.write_part(batch.rename_columns(names) for batch in batches)
-    if part:
-        yield _report(part)
+        parts = writer.write(output, (batch.rename_columns(names) for batch in batches))
+    yield from map(_report, parts)
 
 
 def _chosen(splits: Sequence[Split], indexes: Batches) -> list[Split]:
     return [splits[index] for batch in indexes for index in batch.column(0).to_pylist()]
 
 
-def _report(text: str) -> pa.RecordBatch:
-    return pa.record_batch({"report": [text]})
+def _report(value: object) -> pa.RecordBatch:
+    return pa.record_batch({"report": [pickle.dumps(value)]})

@@ -1,7 +1,9 @@
 """TFRecord framing: each record is a length, its checksum, a payload and its checksum."""
 
+import io
+import re
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import IO
 
 import google_crc32c
@@ -12,11 +14,16 @@ from tfos_app.formats.compression import DamagedStream, content_of, looks_compre
 MAX_RECORD_BYTES = 256 << 20
 
 _HEADER = struct.Struct("<QI")
-_COPY_AGAIN = "Copy or write the file again."
+# A length below 4 GiB, and a checksum that is not just more zeros.
+_MAYBE_HEADER = re.compile(rb"(?=(....\0{4}(?!\0{4})....))", re.DOTALL)
+_BAD_LENGTH = "bad checksum on the length, so the file is damaged or is not TFRecord"
+_CUT = "the file is cut short"
+_COPY_AGAIN = (
+    "Copy or write the file again, or read the rest with read_tfrecords(skip_corrupt=True) or "
+    "tfos convert --skip-corrupt."
+)
 
-
-class _BadRecord(Exception):
-    pass
+OnDamage = Callable[[str], None]
 
 
 def is_tfrecord(stream: IO[bytes]) -> bool:
@@ -28,19 +35,41 @@ def is_tfrecord(stream: IO[bytes]) -> bool:
     return not head or _is_header(head)
 
 
-def read_records(stream: IO[bytes], name: str) -> Iterator[bytes]:
-    """The payloads of a plain, gzip or zlib file. `name` is the file's name, for errors."""
+def read_records(
+    stream: IO[bytes], name: str, on_damage: OnDamage | None = None
+) -> Iterator[bytes]:
+    """The payloads of a plain, gzip or zlib file. `name` is the file's name, for errors.
+
+    Damage raises, unless there is an `on_damage` to tell. The next whole record then follows.
+    """
     content = _content(stream)
     offset = 0
+
+    def report(cause: object) -> None:
+        message = f"{name}, record at offset {offset}: {cause}"
+        if on_damage is None:
+            raise SpecError(f"{message}. {_COPY_AGAIN}") from None
+        on_damage(message)
+
     try:
         while header := content.read(_HEADER.size):
-            payload = _read_payload(content, header)
-            yield payload
-            offset += len(payload) + 16
+            if not _is_header(header):
+                report(_BAD_LENGTH if len(header) == _HEADER.size else _CUT)
+                header, passed = _next_header(content, header)
+                offset += passed
+                if not header:
+                    return
+            length, _ = _HEADER.unpack(header)
+            if length > MAX_RECORD_BYTES:
+                raise SpecError(f"{name}, record at offset {offset}: {_too_long(length)}")
+            payload, checksum = content.read(length), content.read(4)
+            if checksum == _checksum(payload):
+                yield payload
+            else:
+                report("bad checksum on the data" if len(checksum) == 4 else _CUT)
+            offset += length + 16
     except DamagedStream as error:
-        raise SpecError(f"{name}, record at offset {offset}: {error}. {_COPY_AGAIN}") from None
-    except _BadRecord as error:
-        raise SpecError(f"{name}, record at offset {offset}: {error}") from None
+        report(error)
 
 
 def frame_records(payloads: Iterable[bytes]) -> bytes:
@@ -54,28 +83,25 @@ def frame_records(payloads: Iterable[bytes]) -> bytes:
     return b"".join(pieces)
 
 
-def _content(stream: IO[bytes]) -> IO[bytes]:
+def _content(stream: IO[bytes]) -> io.BufferedReader:
     head = stream.read(_HEADER.size)
     # A plain file's first length can look like a compression header, so its checksum decides.
     return content_of(stream, head, compressed=not _is_header(head) and looks_compressed(head))
 
 
-def _read_payload(content: IO[bytes], header: bytes) -> bytes:
-    if len(header) < _HEADER.size:
-        raise _BadRecord(f"the file is cut short. {_COPY_AGAIN}")
-    if not _is_header(header):
-        raise _BadRecord(
-            f"bad checksum on the length, so the file is damaged or is not TFRecord. {_COPY_AGAIN}"
-        )
-    length, _ = _HEADER.unpack(header)
-    if length > MAX_RECORD_BYTES:
-        raise _BadRecord(_too_long(length))
-    payload, checksum = content.read(length), content.read(4)
-    if len(checksum) < 4:
-        raise _BadRecord(f"the file is cut short. {_COPY_AGAIN}")
-    if checksum != _checksum(payload):
-        raise _BadRecord(f"bad checksum on the data. {_COPY_AGAIN}")
-    return payload
+def _next_header(content: io.BufferedReader, rejected: bytes) -> tuple[bytes, int]:
+    """Reads up to the end of the next header. Gives that, or b"", and the bytes passed over."""
+    consumed, passed = rejected[1:], 1
+    while ahead := content.peek():
+        window = consumed + ahead
+        for candidate in _MAYBE_HEADER.finditer(window):
+            if _is_header(candidate[1]):
+                content.read(candidate.end(1) - len(consumed))
+                return candidate[1], passed + candidate.start()
+        content.read(len(ahead))
+        consumed = window[1 - _HEADER.size :]
+        passed += len(window) - len(consumed)
+    return b"", passed
 
 
 def _too_long(length: int) -> str:

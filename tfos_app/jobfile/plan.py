@@ -12,6 +12,7 @@ from functools import partial
 
 from tfos_app import storage
 from tfos_app.api.arguments import DEFAULT_RUNS
+from tfos_app.control.messages import Work
 from tfos_app.controller.job import Job
 from tfos_app.controller.pickling import pickle_for_nodes
 from tfos_app.controller.restarts import run_job
@@ -76,6 +77,7 @@ class Plan:
             self.cluster,
             RunFolder(uri, self.cluster.timeouts.storage_s),
             self.options.max_restarts,
+            work=Work.COMMANDS,
             log_every_s=self.keys.log_interval or PART_EVERY_S,
         )
         codes = run_job(job).values

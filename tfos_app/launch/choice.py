@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from tfos_app.control.messages import Work
 from tfos_app.feed.sources import SparkSource
 from tfos_app.launch.commands import CommandLauncher
 from tfos_app.launch.hosts import HostsLauncher
@@ -9,22 +10,28 @@ from tfos_app.launch.local import LocalLauncher
 from tfos_app.launch.protocols import Launcher
 from tfos_app.launch.slurm import slurm_launcher
 from tfos_app.launch.surroundings import Surroundings
-from tfos_app.spec import Cluster, Hosts, Slurm, Spark
+from tfos_app.spec import Cluster, Hosts, Slurm, Spark, TensorFlowOnSpark
 from tfos_app.topology import nodes_of
 
 
-def launcher_for(cluster: Cluster, sources: Sequence[SparkSource], is_fit: bool) -> Launcher:
+def launcher_for(cluster: Cluster, sources: Sequence[SparkSource], work: Work) -> Launcher:
+    if isinstance(cluster.launcher, TensorFlowOnSpark):
+        from tfos_app.launch.tensorflowonspark import TensorFlowOnSparkLauncher
+
+        return TensorFlowOnSparkLauncher(cluster, sources, work)
     if isinstance(cluster.launcher, Spark):
         from tfos_app.launch.spark import SparkLauncher
 
-        return SparkLauncher(cluster, sources, is_fit)
+        return SparkLauncher(cluster, sources, work)
     return _command_launcher(cluster)
 
 
 def describe_launch(cluster: Cluster) -> str:
     """The plan, for people. Nothing is started."""
+    names = ", ".join(node.name for node in nodes_of(cluster))
+    if isinstance(cluster.launcher, TensorFlowOnSpark):
+        return f"Launcher: tensorflowonspark, with an executor of one slot for each node\n  {names}"
     if isinstance(cluster.launcher, Spark):
-        names = ", ".join(node.name for node in nodes_of(cluster))
         return (
             f"Launcher: Spark, as tasks of one stage\n  {names}\n"
             "  Each node takes a task slot, except that on a local master only workers do"

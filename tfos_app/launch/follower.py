@@ -108,13 +108,13 @@ def _host(order: orders.Order, around: Surroundings) -> TfosError | None:
     return None
 
 
-def _share(around: Surroundings) -> orders.Share:
+def _share(around: Surroundings) -> orders.HostPart:
     if is_in_step(os.environ):
-        return orders.slurm_share()
+        return orders.slurm_part()
     places = zip(around.nodes, around.hosts, strict=True)
     here = [node for node, host in places if host == around.hosts[around.task] and node.is_worker]
     own = around.nodes[around.task]
     # A job file's `Cpu` arrives in this variable.
     threads = os.environ.get("TF_NUM_INTRAOP_THREADS", "")
     cores = int(threads) if threads.isdecimal() else usable_cores() // max(1, len(here))
-    return orders.Share(cores, here.index(own) if own in here else 0)
+    return orders.HostPart(cores, here.index(own) if own in here else 0)

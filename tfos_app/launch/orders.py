@@ -19,7 +19,7 @@ GREETING = "tfos-app: order received"
 
 
 @dataclass(frozen=True)
-class Share:
+class HostPart:
     """The part of its host that one task has."""
 
     cores: int
@@ -56,28 +56,28 @@ def carry_out(order: Order) -> None:
     with contextlib.suppress(OSError):
         os.chdir(order.directory)
     if order.one_for_each_task:
-        host(order, [order.nodes[int(os.environ["SLURM_PROCID"])]], slurm_share())
+        host(order, [order.nodes[int(os.environ["SLURM_PROCID"])]], slurm_part())
     else:
-        host(order, order.nodes, Share(usable_cores()))
+        host(order, order.nodes, HostPart(usable_cores()))
 
 
-def slurm_share() -> Share:
+def slurm_part() -> HostPart:
     tasks_here = len(os.environ.get("SLURM_GTIDS", "").split(","))
     cpus_here = int(os.environ.get("SLURM_CPUS_ON_NODE") or usable_cores())
     cpus = int(os.environ.get("SLURM_CPUS_PER_TASK") or cpus_here // tasks_here)
-    return Share(min(cpus, usable_cores()), int(os.environ.get("SLURM_LOCALID") or 0))
+    return HostPart(min(cpus, usable_cores()), int(os.environ.get("SLURM_LOCALID") or 0))
 
 
-def host(order: Order, nodes: Sequence[Node], share: Share) -> None:
+def host(order: Order, nodes: Sequence[Node], part: HostPart) -> None:
     """The workers divide the cores, and take the GPUs in turn."""
-    cores = max(1, share.cores // max(1, sum(node.is_worker for node in nodes)))
+    cores = max(1, part.cores // max(1, sum(node.is_worker for node in nodes)))
     turns = [node for node in nodes if node.may_use_gpu]
     wanted = order.ticket.cluster.gpus
     seats = [
         Seat(
             node,
             cores,
-            gpus=_gpus(wanted, share.position + turns.index(node)) if node in turns else (),
+            gpus=_gpus(wanted, part.position + turns.index(node)) if node in turns else (),
             import_path=(*order.env.get("PYTHONPATH", "").split(os.pathsep), *order.import_path),
             port=order.ports.get(node),
         )

@@ -5,14 +5,14 @@ import os
 import sys
 import threading
 import uuid
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 from pyspark import RDD, InheritableThread, SparkContext
 
 from tfos_app.control import network
-from tfos_app.control.messages import Ticket
+from tfos_app.control.messages import Ticket, Work
 from tfos_app.errors import LaunchError, SpecError
 from tfos_app.feed.sources import SparkSource
 from tfos_app.frames import select_plain
@@ -26,13 +26,12 @@ _CANCEL_WAIT_S = 10
 
 
 class SparkLauncher:
-    def __init__(self, cluster: Cluster, sources: Sequence[SparkSource], is_fit: bool) -> None:
+    def __init__(self, cluster: Cluster, sources: Sequence[SparkSource], work: Work) -> None:
         self._context = _running_context()
         self._cluster = cluster
         self._sources = sources
-        self._is_fit = is_fit
+        self._work = work
         self._layout = spark_slots.plan(self._context, cluster)
-        self._dealt: RDD[tuple[int, bytes]] | None = None
 
     def driver_addresses(self) -> tuple[str, str]:
         conf = self._context.getConf()
@@ -45,7 +44,7 @@ class SparkLauncher:
         return bound, advertised.strip("[]")
 
     def check(self) -> None:
-        spark_slots.check_gpus(self._context, self._cluster, self._is_fit)
+        spark_slots.check_gpus(self._context, self._cluster, self._work is Work.FIT)
         spark_slots.check_slots(self._context, self._cluster, self._layout)
 
     def await_replacements(self, giving_up: threading.Event) -> None:
@@ -56,17 +55,22 @@ class SparkLauncher:
     def start(self, ticket: Ticket) -> "SparkLaunch":
         return SparkLaunch(self._context, self._layout, partial(self._agents, ticket))
 
-    def _agents(self, ticket: Ticket) -> RDD[None]:
-        # Local workers share the driver's disk, so they can import whatever it can.
-        import_path = tuple(map(os.path.abspath, sys.path)) if self._layout.is_local else ()
-        host = partial(spark_tasks.host, ticket, self._layout, import_path)
-        if self._dealt is None:
-            # Kept, so that a restart reads the same shuffle and does not compute the data again.
-            self._dealt = self._deal()
-        stage = self._dealt.barrier() if self._layout.barrier else self._dealt
-        return stage.mapPartitions(host)
+    def _agents(self, ticket: Ticket, launch: "SparkLaunch") -> RDD[None]:
+        return self._stage(partial(spark_tasks.host, ticket, self._layout, self._import_path))
 
-    def _deal(self) -> RDD[tuple[int, bytes]]:
+    @property
+    def _import_path(self) -> tuple[str, ...]:
+        # Local workers share the driver's disk, so they can import whatever it can.
+        return tuple(map(os.path.abspath, sys.path)) if self._layout.is_local else ()
+
+    def _stage(self, task: Callable[[Iterable[tuple[int, bytes]]], list[None]]) -> RDD[None]:
+        """Runs `task` on the parcels of each task of the layout."""
+        stage = self._dealt.barrier() if self._layout.barrier else self._dealt
+        return stage.mapPartitions(task)
+
+    @cached_property
+    def _dealt(self) -> RDD[tuple[int, bytes]]:
+        """Kept, so that a restart reads the same shuffle and does not compute the data again."""
         tasks = len(self._layout.nodes_by_task)
         if not self._sources:
             return self._context.parallelize([], tasks)
@@ -86,14 +90,17 @@ class SparkLauncher:
 
 class SparkLaunch:
     def __init__(
-        self, context: SparkContext, layout: spark_slots.Plan, agents: Callable[[], RDD[None]]
+        self,
+        context: SparkContext,
+        layout: spark_slots.Plan,
+        agents: Callable[["SparkLaunch"], RDD[None]],
     ) -> None:
         self._context = context
         self._layout = layout
-        self._tag = f"tfos-{uuid.uuid4().hex}"
+        self.tag = f"tfos-{uuid.uuid4().hex}"
         self._agents_began = False
         self._failure: Exception | None = None
-        self._closed = threading.Event()
+        self.closed = threading.Event()
         self._preparation: object = None
         self._thread = InheritableThread(self._run, args=(agents,), daemon=True)
         self._thread.start()
@@ -112,15 +119,15 @@ class SparkLaunch:
 
     def close(self, wait_s: float) -> None:
         self._thread.join(wait_s)
-        self._closed.set()
+        self.closed.set()
         self._thread.join(_CANCEL_WAIT_S)
 
     def _watch(self) -> None:
         while self._thread.is_alive():
             with contextlib.suppress(Exception):
-                if self._closed.is_set():
+                if self.closed.is_set():
                     # Again and again, because the thread may not have submitted its job yet.
-                    self._context.cancelJobsWithTag(self._tag)
+                    self._context.cancelJobsWithTag(self.tag)
                 elif not self._agents_began:
                     self._preparation = self._data_progress()
             self._thread.join(0.3)
@@ -128,7 +135,7 @@ class SparkLaunch:
     def _data_progress(self) -> object:
         jvm_context = self._context._jsc.sc()
         tracker, store = jvm_context.statusTracker(), jvm_context.statusStore()
-        jobs = [tracker.getJobInfo(job).get() for job in tracker.getJobIdsForTag(self._tag)]
+        jobs = [tracker.getJobInfo(job).get() for job in tracker.getJobIdsForTag(self.tag)]
         stages = [store.lastStageAttempt(n) for n in sorted(n for j in jobs for n in j.stageIds())]
         # The agents' stage is the one that was made last, and is named after our `collect`.
         if stages and stages[-1].name().startswith("collect at " + __file__):
@@ -140,11 +147,11 @@ class SparkLaunch:
         ]
         return counts or None
 
-    def _run(self, agents: Callable[[], RDD[None]]) -> None:
+    def _run(self, agents: Callable[["SparkLaunch"], RDD[None]]) -> None:
         try:
-            self._context.addJobTag(self._tag)
+            self._context.addJobTag(self.tag)
             self._context.setJobDescription("tfos-app: TensorFlow nodes")
-            agents().collect()
+            agents(self).collect()
         except Exception as error:
             self._failure = explain(error, self._layout.nodes_by_task)
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from tfos_app.errors import LaunchError
+from tfos_app.errors import LaunchError, TfosError
 from tfos_app.launch.failures import Cancelled, Lost
 from tfos_app.node.checks import missing_module
 from tfos_app.task_errors import marked_error
@@ -24,6 +24,8 @@ _JAVA_FRAME = re.compile(r"^\s+(at \S+\(.*|\.\.\. \d+ more)\n", re.MULTILINE)
 def explain(error: Exception, nodes_by_task: Sequence[Sequence[Node]]) -> Exception:
     text = str(error)
     host = found[1] if (found := _HOST.search(text)) else "an executor"
+    if isinstance(error, TfosError):
+        return error
     if ours := marked_error(text):
         return ours
     if module := _MODULE.search(text):

@@ -3,7 +3,7 @@
 import re
 import threading
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pyspark import SparkContext
@@ -40,17 +40,23 @@ def plan(context: SparkContext, cluster: Cluster) -> Plan:
     # On one machine the other roles ride along with the workers, and need no slot.
     workers, others = workers_of(cluster), nodes_of(cluster)[cluster.workers :]
     shared = tuple((node, *others[n :: len(workers)]) for n, node in enumerate(workers))
-    cores = min(_slots(context) * task_cpus, usable_cores()) // len(workers)
+    cores = min(count_slots(context) * task_cpus, usable_cores()) // len(workers)
     return Plan(shared, max(1, cores), is_local=True, barrier=not _is_dynamic(context))
+
+
+def on_fewer_tasks(layout: Plan, tasks: int) -> Plan:
+    """The last tasks' nodes ride along with the first ones."""
+    nodes = (sum(layout.nodes_by_task[task::tasks], ()) for task in range(tasks))
+    return replace(layout, nodes_by_task=tuple(filter(None, nodes)))
 
 
 def check_slots(context: SparkContext, cluster: Cluster, layout: Plan) -> None:
     needed = len(layout.nodes_by_task)
-    promised = _slots(context) if layout.is_local else _promised_slots(context)
+    promised = count_slots(context) if layout.is_local else _promised_slots(context)
     if promised is not None and promised < needed and _may_add_executors(context):
         promised = _request_slots(context, needed)
-    if promised is not None and max(promised, _slots(context)) < needed:
-        raise _too_few(needed, max(promised, _slots(context)), layout)
+    if promised is not None and max(promised, count_slots(context)) < needed:
+        raise _too_few(needed, max(promised, count_slots(context)), layout)
     if layout.barrier:
         patience_s = cluster.timeouts.startup_s
         if promised is None and patience_s == Timeouts.startup_s:
@@ -77,7 +83,7 @@ def await_slots(
     context: SparkContext, layout: Plan, patience_s: float, giving_up: threading.Event
 ) -> None:
     needed, most, deadline = len(layout.nodes_by_task), 0, time.monotonic() + patience_s
-    while (available := _slots(context)) < needed and not giving_up.wait(0.1):
+    while (available := count_slots(context)) < needed and not giving_up.wait(0.1):
         if available > most:
             most, deadline = available, time.monotonic() + patience_s
         if time.monotonic() > deadline:
@@ -97,10 +103,14 @@ def _too_few(needed: int, available: int, layout: Plan, note: str = "") -> Launc
     )
 
 
-def _slots(context: SparkContext) -> int:
+def count_slots(context: SparkContext) -> int:
     jvm_context = context._jsc.sc()
     profile = jvm_context.resourceProfileManager().defaultResourceProfile()
     return int(jvm_context.maxNumConcurrentTasks(profile))
+
+
+def count_executors(context: SparkContext) -> int:
+    return int(context._jsc.sc().getExecutorIds().size())
 
 
 def _promised_slots(context: SparkContext) -> int | None:

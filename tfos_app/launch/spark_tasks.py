@@ -37,21 +37,29 @@ def deal_rows(
 def host(
     ticket: Ticket, layout: Plan, import_path: tuple[str, ...], records: Iterable[tuple[int, bytes]]
 ) -> list[None]:
-    context = _context()
     with marking_errors():
-        seats = [
-            Seat(
-                node,
-                layout.cores,
-                _address(context, ticket, layout),
-                _gpus(context, node, ticket.cluster.gpus),
-                os.environ.get("SPARK_LOCAL_DIRS", "").split(",")[0] or None,
-                import_path,
-            )
-            for node in layout.nodes_by_task[context.partitionId()]
-        ]
+        seats = seats_of(ticket, layout, import_path)
         host_nodes(ticket, seats, (pickle.loads(parcel) for _, parcel in records))
     return []
+
+
+def seats_of(ticket: Ticket, layout: Plan, import_path: tuple[str, ...]) -> list[Seat]:
+    context = _context()
+    return [
+        Seat(
+            node,
+            layout.cores,
+            _address(context, ticket, layout),
+            _gpus(context, node, ticket.cluster.gpus),
+            spark_scratch(),
+            import_path,
+        )
+        for node in layout.nodes_by_task[context.partitionId()]
+    ]
+
+
+def spark_scratch() -> str | None:
+    return os.environ.get("SPARK_LOCAL_DIRS", "").split(",")[0] or None
 
 
 def _deal(

@@ -1,4 +1,4 @@
-"""MNIST as people download it, to arrays, DataFrames and TFRecords."""
+"""MNIST as people download it, to arrays and DataFrames."""
 
 from __future__ import annotations
 
@@ -18,9 +18,7 @@ from pyarrow import parquet
 from tfos_app import storage
 from tfos_app.errors import SpecError, StorageError
 from tfos_app.formats.idx import read_idx
-from tfos_app.formats.output import check_output
 from tfos_app.session import resolve
-from tfos_app.tfrecords import write_tfrecords
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
@@ -31,6 +29,8 @@ Digits = tuple[NDArray[np.uint8], NDArray[np.int64]]
 SAMPLE_DIR = Path(__file__).parent / "sample"
 SPLITS: tuple[SplitName, ...] = ("train", "test")
 PIXELS = 784
+CLASSES = 10
+SCHEMA = "image array<smallint>, label bigint"
 
 _FILE_NAME = re.compile(
     r"(train|t10k|test)[-_.](images|labels)([-_.]idx\d?)?([-_.]ubyte)?( ?\(\d+\))?(\.gz)?",
@@ -60,15 +60,6 @@ def load_source(spark: SparkSession, source: str) -> dict[SplitName, Digits]:
     return {split: load_split(uri, split) for split in SPLITS}
 
 
-def output_uris(spark: SparkSession, output: str, *, overwrite: bool) -> dict[SplitName, str]:
-    """Where each split goes under `output`, once both places are known to be free."""
-    root = resolve(spark, output)
-    uris = {split: storage.join(root, split) for split in SPLITS}
-    for uri in uris.values():
-        check_output(uri, overwrite=overwrite)
-    return uris
-
-
 def to_dataframe(spark: SparkSession, digits: Digits, partitions: int = 10) -> DataFrame:
     """The columns `image` and `label`, in order. The pixels travel to the tasks as bytes."""
     if partitions < 1:
@@ -78,33 +69,29 @@ def to_dataframe(spark: SparkSession, digits: Digits, partitions: int = 10) -> D
     def look_up(row_numbers: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         for batch in row_numbers:
             rows = batch.column(0).to_numpy()
-            offsets = np.arange(len(rows) + 1, dtype=np.int32) * PIXELS
-            pixels = pa.ListArray.from_arrays(offsets, images[rows].astype(np.int16).ravel())
-            yield pa.record_batch({"image": pixels, "label": labels[rows]})
+            yield to_batch((images[rows], labels[rows]))
 
-    numbers = spark.range(len(labels), numPartitions=partitions)
-    return numbers.mapInArrow(look_up, "image array<smallint>, label bigint")
+    return spark.range(len(labels), numPartitions=partitions).mapInArrow(look_up, SCHEMA)
+
+
+def to_batch(digits: Digits) -> pa.RecordBatch:
+    images, labels = digits
+    offsets = np.arange(len(labels) + 1, dtype=np.int32) * PIXELS
+    pixels = pa.ListArray.from_arrays(offsets, images.astype(np.int16).ravel())
+    return pa.record_batch({"image": pixels, "label": labels})
+
+
+def parquet_bytes(digits: Digits) -> bytes:
+    file = pa.BufferOutputStream()
+    # Several row groups, so that the workers can share the reading.
+    parquet.write_table(pa.table(to_batch(digits)), file, row_group_size=5000)
+    return bytes(file.getvalue())
 
 
 def write_parquet(source: str | Path, output: str) -> None:
-    """The training split as one file of the same columns, with no Spark."""
-    images, labels = load_split(storage.resolve(source), "train")
-    pixels = pa.FixedSizeListArray.from_arrays(images.ravel(), PIXELS)
-    file = pa.BufferOutputStream()
-    # Several row groups, so that the workers can share the reading.
-    parquet.write_table(pa.table({"image": pixels, "label": labels}), file, row_group_size=5000)
-    storage.write_bytes(storage.resolve(output), file.getvalue().to_pybytes())
-
-
-def convert(
-    spark: SparkSession, source: str, output: str, *, partitions: int = 10, overwrite: bool = False
-) -> dict[str, int]:
-    """Writes `output`/train and `output`/test as TFRecords, and returns their row counts."""
-    uris = output_uris(spark, output, overwrite=overwrite)
-    splits = load_source(spark, source)
-    for split, digits in splits.items():
-        write_tfrecords(to_dataframe(spark, digits, partitions), uris[split], overwrite=overwrite)
-    return {split: len(labels) for split, (_, labels) in splits.items()}
+    """The training split as one file, with no Spark."""
+    digits = load_split(storage.resolve(source), "train")
+    storage.write_bytes(storage.resolve(output), parquet_bytes(digits))
 
 
 def _read_from_folder(uri: str, split: SplitName, content: str) -> NDArray[Any]:

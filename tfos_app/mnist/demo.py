@@ -6,10 +6,10 @@ from pyspark.sql import SparkSession
 
 from tfos_app import session, storage
 from tfos_app.api.fitting import fit
-from tfos_app.inference import evaluate
-from tfos_app.mnist import data
+from tfos_app.inference.evaluating import evaluate
+from tfos_app.mnist import data, writing
 from tfos_app.spec import Cluster
-from tfos_app.tfrecords import read_tfrecords
+from tfos_app.tfrecords.reading import read_tfrecords
 
 _SAMPLE_EPOCHS = 10
 _EPOCHS = 5
@@ -34,7 +34,7 @@ def build_model() -> Any:
 def run_demo(spark: SparkSession, source: str | None, out: str) -> None:
     out = session.resolve(spark, out)
     records = storage.join(out, "tfr")
-    counts = data.convert(spark, source or f"file://{data.SAMPLE_DIR}", records)
+    counts = writing.convert(spark, source or f"file://{data.SAMPLE_DIR}", records)
     print(f"Converted {counts['train']:,} + {counts['test']:,} digits to TFRecords in {records}")
     print("Training on one ps and two workers", flush=True)
     result = fit(

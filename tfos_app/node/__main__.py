@@ -19,7 +19,6 @@ from tfos_app.node.process import STACKS_FILE, Briefing
 from tfos_app.node.reports import describe
 from tfos_app.node.runtime import Runtime
 from tfos_app.runs.folder import RunFolder
-from tfos_app.spec import RoleCluster
 from tfos_app.storage import settings
 from tfos_app.topology import cluster_spec, tf_config
 
@@ -29,7 +28,7 @@ def main() -> None:
     _allow_stack_dumps(briefing)
     settings.adopt(briefing.ticket.stores)
     link = Link(briefing.ticket, briefing.seat.node)
-    if briefing.ticket.is_fit or isinstance(briefing.ticket.cluster, RoleCluster):
+    if briefing.ticket.work.is_our_code:
         signal.signal(signal.SIGTERM, lambda *_: link.note_sigterm())
     try:
         outcome: object = messages.Returned(_pickled(_call_function(briefing, link)))
@@ -54,9 +53,9 @@ def _call_function(briefing: Briefing, link: Link) -> object:
     ticket, node = briefing.ticket, briefing.seat.node
     code: messages.Code = link.receive()
     folder = RunFolder(ticket.run_dir, ticket.cluster.timeouts.storage_s)
-    if not isinstance(ticket.cluster, RoleCluster):
+    if ticket.work.uses_run_folder:
         checks.probe_storage(folder, code.lease_uri, node)
-    if ticket.is_fit:
+    if ticket.work is messages.Work.FIT:
         _import_tensorflow()
     function = checks.load_function(code.function)
     link.send(messages.Ready())

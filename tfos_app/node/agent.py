@@ -18,7 +18,6 @@ from tfos_app.feed.deal import Parcel
 from tfos_app.node.intake import Intake, deal_files
 from tfos_app.node.process import NodeProcess, Seat
 from tfos_app.node.reports import describe
-from tfos_app.spec import RoleCluster
 from tfos_app.storage import settings
 from tfos_app.topology import Node
 
@@ -30,12 +29,18 @@ _BANNER = re.compile(
 
 
 def host_nodes(
-    ticket: Ticket, seats: Sequence[Seat], parcels: Iterable[tuple[Node, Parcel]]
+    ticket: Ticket,
+    seats: Sequence[Seat],
+    parcels: Iterable[tuple[Node, Parcel]],
+    on_formed: Callable[[], None] = lambda: None,
 ) -> None:
-    """Runs an agent for each seat until the attempt ends. A node's failure does not raise."""
+    """Runs an agent for each seat until the attempt ends. A node's failure does not raise.
+
+    Each agent calls `on_formed` once the whole cluster has its places.
+    """
     settings.adopt(ticket.stores)
     with contextlib.ExitStack() as stack:
-        agents = {seat.node: Agent(ticket, seat, stack) for seat in seats}
+        agents = {seat.node: Agent(ticket, seat, stack, on_formed) for seat in seats}
         stack.enter_context(on_sigterm(agents[seats[0].node].ask_to_terminate))
         for node, parcel in parcels:
             if agents[node].ended.is_set():
@@ -49,7 +54,14 @@ def host_nodes(
 
 
 class Agent:
-    def __init__(self, ticket: Ticket, seat: Seat, resources: contextlib.ExitStack) -> None:
+    def __init__(
+        self,
+        ticket: Ticket,
+        seat: Seat,
+        resources: contextlib.ExitStack,
+        on_formed: Callable[[], None],
+    ) -> None:
+        self._on_formed = on_formed
         self._ticket = ticket
         self._node = seat.node
         self._heard_at = time.monotonic()
@@ -104,6 +116,7 @@ class Agent:
                 match message:
                     case messages.Roster():
                         self.guarded(self._start_reading, message)
+                        self.guarded(self._on_formed)
                     case messages.DumpStacks():
                         self._channel.try_send(messages.Stacks(self._process.stacks()))
                     case messages.Stop(wait_s):
@@ -122,7 +135,7 @@ class Agent:
             self._channel.try_send(messages.Output([text]))
 
     def _start_reading(self, roster: messages.Roster) -> None:
-        if isinstance(self._ticket.cluster, RoleCluster):
+        if self._ticket.work is messages.Work.COMMANDS:
             # Every node has its port now, and a command may not bind as TensorFlow does.
             self._held.close()
         readers = self._ticket.cluster.workers if self._node in roster.feed_addresses else 0

@@ -4,6 +4,7 @@ import inspect
 import json
 import warnings
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from tfos_app.errors import SpecError
 from tfos_app.node.runtime import TRAINING_DATA, Runtime
 from tfos_app.runs.folder import MODEL_FILE
 from tfos_app.runs.model_file import Preprocess, attach_preprocess
+from tfos_app.runs.stored_model import GRAPH_FILE
 from tfos_app.training.anatomy import compile_arguments
 from tfos_app.training.recipe import Recipe
 
@@ -60,7 +62,8 @@ def export(model: Any, recipe: Recipe, runtime: Runtime) -> None:
         folder.remove(folder.saved_model)
     if saved := _saved_model(model, runtime):
         with runtime.link.under_storage_deadline():
-            folder.patiently("writing the SavedModel", lambda: _upload(saved, folder.saved_model))
+            upload = partial(upload_saved_model, saved, folder.saved_model)
+            folder.patiently("writing the SavedModel", upload)
 
 
 def _saved_model(model: Any, runtime: Runtime) -> Path | None:
@@ -73,7 +76,7 @@ def _saved_model(model: Any, runtime: Runtime) -> Path | None:
     return path
 
 
-def _upload(local: Path, uri: str) -> None:
+def upload_saved_model(local: Path, uri: str) -> None:
     """The graph goes last, so that no reader opens a SavedModel that lacks its weights."""
-    for part in sorted(local.iterdir(), key=lambda part: part.name == "saved_model.pb"):
+    for part in sorted(local.iterdir(), key=lambda part: part.name == GRAPH_FILE):
         storage.upload(part, storage.join(uri, part.name))

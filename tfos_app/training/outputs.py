@@ -8,24 +8,20 @@ import keras
 import numpy as np
 import pyarrow as pa
 
-from tfos_app.errors import SpecError
 from tfos_app.feed.columns import Array
 
 
-def output_type(model: Any) -> pa.DataType:
-    """Spark needs it before any row is read."""
+def declared_outputs(model: Any) -> Any:
+    """The outputs for no rows, as Spark needs their type first. None for a subclassed model."""
     graph = model._functional if isinstance(model, keras.Sequential) else model
     if not isinstance(graph, keras.Function):
-        raise SpecError(
-            "predict needs a model whose outputs are known before it runs. Wrap a subclassed one: "
-            "inputs = keras.Input(...); keras.Model(inputs, model(inputs))."
-        )
+        return None
 
     def empty(output: Any) -> Array:
         dtype = object if output.dtype == "string" else output.dtype
         return np.zeros((0, *(size or 1 for size in output.shape[1:])), dtype)
 
-    return to_arrow(keras.tree.map_structure(empty, graph.output)).type
+    return keras.tree.map_structure(empty, graph.output)
 
 
 def to_arrow(outputs: Any) -> pa.Array:

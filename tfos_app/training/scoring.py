@@ -1,11 +1,7 @@
 """A saved model applied to batches, for `predict` and `evaluate`."""
 
-import hashlib
-import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
 import keras
@@ -14,45 +10,13 @@ import tensorflow as tf
 
 from tfos_app.errors import SpecError
 from tfos_app.feed.columns import Array, Batch, from_function
-from tfos_app.runs.folder import MODEL_FILE
-from tfos_app.training.export import custom_objects
 from tfos_app.training.inputs import Inputs, tensors
+from tfos_app.training.packed_model import PackedModel
 from tfos_app.training.recipe import BatchFunction, Roles
 from tfos_app.training.state import ModelState, values_of
 
 Tally = tuple[Batch, list[Array]]
 """One row of a part of the data, and the values of the metric variables over that part."""
-
-
-class PackedModel:
-    """A model that pickles. A Python worker unpacks it once, however many tasks it runs."""
-
-    def __init__(self, file: bytes, objects: Mapping[str, Any] | None, trusted: bool) -> None:
-        self.file, self.trusted = file, trusted
-        self.objects = {**keras.saving.get_custom_objects(), **(objects or {})}
-        self._digest = hashlib.sha256(file).digest()
-
-    @classmethod
-    def of(cls, model: Any) -> "PackedModel":
-        with tempfile.TemporaryDirectory(prefix="tfos-model-") as folder:
-            model.save(path := Path(folder, MODEL_FILE))
-            return cls(path.read_bytes(), custom_objects(model), trusted=True)
-
-    def __hash__(self) -> int:
-        return hash(self._digest)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, PackedModel) and self._digest == other._digest
-
-    def load(self) -> Any:
-        with tempfile.TemporaryDirectory(prefix="tfos-model-") as folder:
-            (path := Path(folder, MODEL_FILE)).write_bytes(self.file)
-            return keras.saving.load_model(path, self.objects, safe_mode=not self.trusted)
-
-
-@lru_cache(maxsize=2)
-def _unpacked(packed: PackedModel) -> Any:
-    return packed.load()
 
 
 @dataclass(frozen=True)
@@ -64,7 +28,7 @@ class Scorer:
 
     @property
     def model(self) -> Any:
-        return _unpacked(self.packed)
+        return self.packed.shared()
 
     def predict(self, batch: Batch) -> Any:
         """The model's outputs, as arrays in its own structure."""

@@ -1,0 +1,235 @@
+"""`tfos_app.compat` where the original hangs, exits or cannot run."""
+
+import json
+import os
+import stat
+import time
+import urllib.request
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from pyspark.sql import Row
+from pyspark.streaming import StreamingContext
+
+import tfos_app as tfos
+from tests import models, processes
+from tests.drivers import Driver
+from tfos_app.compat import TFCluster, TFNode, TFParallel, compat, dfutil, gpu_info, util
+
+SPARK = TFCluster.InputMode.SPARK
+
+
+@pytest.fixture
+def sc(spark, tmp_path):
+    conf = spark.sparkContext._conf
+    conf.set("spark.tfos.runDir", str(tmp_path / "runs"))
+    yield spark.sparkContext
+    conf._jconf.remove("spark.tfos.runDir")
+
+
+def recording(folder, ctx):
+    """Writes down its training rows, and answers each row with their number."""
+    feed, rows = ctx.get_data_feed(), []
+    while not feed.should_stop():
+        batch = feed.next_batch(10)
+        rows += [row for row in batch if isinstance(row, int)]
+        feed.batch_results([(row, len(batch)) for row in batch])
+    time.sleep(1)
+    (folder / f"rows-{ctx.task_index}").write_text(json.dumps(rows))
+
+
+def recorded(folder):
+    return [json.loads(file.read_text()) for file in sorted(folder.glob("rows-*"))]
+
+
+def test_more_nodes_than_slots_share_uneven_partitions_evenly(sc, tmp_path):
+    parts = [list(range(1000)), list(range(1000, 1010)), [], [1010]]
+    rows = sc.parallelize(parts, 4).flatMap(lambda part: part)
+    cluster = TFCluster.run(sc, recording, tmp_path, 3, 0, input_mode=SPARK)
+    cluster.train(rows, 2)
+    words = cluster.inference(sc.parallelize([["a"] * 12, [], ["b"]], 3).flatMap(lambda part: part))
+    assert words.collect() == [("a", 10)] * 10 + [("a", 2)] * 2 + [("b", 1)]
+    cluster.shutdown()
+    assert list(map(len, recorded(tmp_path))) == [674] * 3
+    assert sorted(sum(recorded(tmp_path), [])) == sorted([*range(1011)] * 2)
+    with pytest.raises(Exception, match="before shutdown"):
+        words.collect()
+
+
+def test_too_few_results_are_an_error(sc):
+    def forgetful(args, ctx):
+        feed = ctx.get_data_feed(False)
+        while not feed.should_stop():
+            feed.batch_results(feed.next_batch(5)[1:])
+
+    cluster = TFCluster.run(sc, forgetful, None, 1, 0, input_mode=SPARK)
+    with pytest.raises(Exception, match="gave 4 results for 5 rows"):
+        cluster.inference(sc.range(5, numSlices=1)).collect()
+    with pytest.raises(tfos.JobFailed, match="gave 4 results for 5 rows"):
+        cluster.shutdown()
+
+
+def test_a_failure_during_the_feed_is_raised_and_spark_lives_on(sc):
+    def failing(args, ctx):
+        ctx.get_data_feed().next_batch(1)
+        raise ValueError("bad row")
+
+    cluster = TFCluster.run(sc, failing, None, 1, 0, input_mode=SPARK)
+    with pytest.raises(tfos.JobFailed, match=r"Root cause: worker:0(?s:.*)bad row"):
+        cluster.train(sc.range(100, numSlices=2))
+    assert sc.range(3).count() == 3
+
+
+@pytest.mark.full
+def test_the_feed_timeout_counts_only_time_without_progress(sc, tmp_path):
+    def slow_then_stuck(args, ctx):
+        feed = ctx.get_data_feed()
+        for _ in range(12):
+            feed.next_batch(1)
+            time.sleep(0.5)
+        (tmp_path / "pid").write_text(str(os.getpid()))
+        time.sleep(600)
+
+    cluster = TFCluster.run(sc, slow_then_stuck, None, 1, 0, input_mode=SPARK)
+    with pytest.raises(tfos.JobFailed, match=r"3 s \(feed_timeout\), and 8 wait"):
+        cluster.train(sc.range(20, numSlices=1), 1, feed_timeout=3)
+    pid = (tmp_path / "pid").read_text()
+    processes.wait_until(lambda: not os.path.exists(f"/proc/{pid}"), "the node's end", 20)
+
+
+@pytest.mark.full
+def test_terminate_ends_a_stream_and_any_number_of_epochs(sc, tmp_path):
+    def brief(args, ctx):
+        feed = TFNode.DataFeed(ctx.mgr, input_mapping={"b": "second", "a": "first"})
+        (tmp_path / "batch").write_text(json.dumps(feed.next_batch(2)))
+        feed.terminate()
+
+    rows = sc.parallelize([(1, 2), (3, 4), (5, 6)], 1)
+    cluster = TFCluster.run(sc, brief, None, 1, 0, input_mode=SPARK)
+    cluster.train(rows, 10**9)
+    cluster.shutdown()
+    assert json.loads((tmp_path / "batch").read_text()) == {"first": [1, 3], "second": [2, 4]}
+
+    def stream(spark):
+        ssc = StreamingContext(spark.sparkContext, 1)
+        cluster = TFCluster.run(spark.sparkContext, brief, None, 1, 0, input_mode=SPARK)
+        cluster.train(ssc.queueStream([[(7, 8)], [(9, 10)]]))
+        ssc.start()
+        cluster.shutdown(ssc)
+
+    with Driver(tmp_path / "driver", "local[1]") as driver:
+        driver.call(stream)
+    assert json.loads((tmp_path / "batch").read_text()) == {"first": [7, 9], "second": [8, 10]}
+
+
+@pytest.mark.full
+def test_roles_tensorboard_and_nodes_that_never_return(sc, tmp_path):
+    def node(args, ctx):
+        task = json.loads(os.environ["TF_CONFIG"])["task"]
+        (tmp_path / f"node-{ctx.executor_id}").write_text(f"{task['type']}:{task['index']}")
+        if ctx.job_name == "ps":
+            time.sleep(600)
+
+    options = {"master_node": "master", "eval_node": True, "log_dir": str(tmp_path)}
+    cluster = TFCluster.run(sc, node, {}, 4, 1, tensorboard=True, **options)
+    assert urllib.request.urlopen(cluster.tensorboard_url(), timeout=120).status == 200
+    with pytest.raises(tfos.SpecError, match=r"InputMode\.SPARK"):
+        cluster.train(sc.range(1))
+    cluster.shutdown()
+    names = [file.read_text() for file in sorted(tmp_path.glob("node-*"))]
+    assert names == ["ps:0", "master:0", "evaluator:0", "worker:0"]
+    assert [f"{n['job_name']}:{n['task_index']}" for n in cluster.cluster_info] == names
+
+
+@pytest.mark.full
+def test_parallel_instances_in_waves(sc, tmp_path):
+    def instance(args, ctx):
+        (tmp_path / f"rows-{ctx.worker_num}").write_text(
+            json.dumps([ctx.num_workers, "TF_CONFIG" in os.environ])
+        )
+
+    assert TFParallel.run(sc, instance, None, 3, use_barrier=False) is None
+    assert recorded(tmp_path) == [[3, False]] * 3
+
+
+@pytest.mark.full
+def test_a_retried_task_feeds_its_rows_once_and_a_killed_driver_leaves_nothing(tmp_path):
+    def fail_once(rows):
+        yield from rows
+        if not (tmp_path / "failed").exists():
+            (tmp_path / "failed").touch()
+            raise RuntimeError("lost")
+
+    def retried(spark):
+        sc = spark.sparkContext
+        cluster = TFCluster.run(sc, recording, tmp_path, 2, 0, input_mode=SPARK)
+        cluster.train(sc.range(999, numSlices=1).mapPartitions(fail_once), 1)
+        cluster.shutdown()
+        TFCluster.run(sc, recording, tmp_path, 1, 0, input_mode=SPARK)
+
+    with Driver(tmp_path / "driver", "local[1,2]") as driver:
+        driver.call(retried)
+        assert list(driver.scratch.iterdir())
+        driver.process.kill()
+        processes.wait_until(lambda: not list(driver.scratch.iterdir()), "the clean-up", 30)
+    assert (tmp_path / "failed").exists()
+    assert sorted(sum(recorded(tmp_path), [])) == list(range(999))
+
+
+def test_rows_to_examples_and_back():
+    row = Row(data=bytearray(b"\xff"), flag=True, name="é", values=[0.5, 1.5])
+    dtypes = [
+        ("data", "binary"),
+        ("flag", "boolean"),
+        ("name", "string"),
+        ("values", "array<double>"),
+    ]
+    pairs = dfutil.toTFExample(dtypes)([row])
+    assert dfutil.fromTFExample(pairs, ["data"]) == [row]
+    schema = dfutil.infer_schema(tf.train.Example.FromString(bytes(pairs[0][0])), ["data"])
+    assert (
+        schema.simpleString() == "struct<data:binary,flag:bigint,name:string,values:array<double>>"
+    )
+
+
+def test_only_the_chief_exports_a_keras_3_model(tmp_path):
+    model = models.classifier()
+    compat.export_saved_model(model, str(tmp_path / "other"))
+    compat.export_saved_model(model, f"file://{tmp_path}/chief", is_chief=True)
+    assert os.listdir(tmp_path) == ["chief"]
+    rows = keras.ops.ones((2, 6))
+    exported = tf.saved_model.load(tmp_path / "chief")
+    np.testing.assert_allclose(exported.serve(rows), model(rows), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("default_fs", "path", "full"),
+    [
+        ("hdfs://nn:1", "a", "hdfs://nn:1/user/ann/a"),
+        ("hdfs://nn:1", "/a", "hdfs://nn:1/a"),
+        ("file://", "a", "file:///work/a"),
+        ("file://", "s3://b/a", "s3://b/a"),
+    ],
+)
+def test_paths(monkeypatch, default_fs, path, full):
+    monkeypatch.setenv("LOGNAME", "ann")
+    assert (
+        TFNode.TFNodeContext(defaultFS=default_fs, working_dir="/work").absolute_path(path) == full
+    )
+
+
+def test_workers_take_free_gpus_in_turn(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "unset")
+    assert not gpu_info.is_gpu_available()
+    (fake := tmp_path / "nvidia-smi").write_text(
+        '#!/bin/sh\ncase $1 in *apps*) echo B ;; *) printf "0, A\\n1, B\\n2, C\\n" ;; esac\n'
+    )
+    fake.chmod(stat.S_IRWXU)
+    assert [gpu_info.get_gpus(1, worker) for worker in (0, 1)] == ["0", "2"]
+    util.single_node_env(1, 2, ["a:1", "b:1", "b:2"])
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == "2"
+    with pytest.raises(tfos.LaunchError, match="3 free GPUs are needed"):
+        gpu_info.get_gpus(3)

@@ -1,0 +1,100 @@
+"""What a node runs: the program's `map_fun`, in the surroundings that it expects."""
+
+import json
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tfos_app.compat import gpu_info
+from tfos_app.compat.TFNode import TFNodeContext, _Manager
+from tfos_app.control import messages
+from tfos_app.livefeed.desk import Desk
+from tfos_app.livefeed.messages import Access
+from tfos_app.node.runtime import Runtime
+from tfos_app.topology import Node
+
+# How long these may go on once the workers are done. They often never return.
+_AFTER_THE_WORKERS_S = {"ps": 1, "evaluator": 15}
+_ORDER_OF_ROLES = ("ps", "chief", "evaluator", "worker")
+
+
+@dataclass(frozen=True)
+class Program:
+    map_fun: Callable[[Any, Any], Any]
+    args: Any
+    default_fs: str
+    working_dir: str
+    queues: Sequence[str] = ()
+    master: str | None = None
+    """The program's name for the chief."""
+    instances: tuple[int, int] | None = None
+    """For nodes that work alone: the number of the first, and of all."""
+
+
+def play(program: Program, access: Access, runtime: Runtime) -> None:
+    desk = Desk(runtime, access, program.queues)
+    context = _context(program, runtime, desk)
+    _export_tf_config(context)
+    _choose_gpus(program.args, runtime)
+    if isinstance(program.args, list):
+        sys.argv = program.args
+    host, _, port = runtime.endpoints[runtime.node].rpartition(":")
+    place = {name: getattr(context, name) for name in ("executor_id", "job_name", "task_index")}
+    desk.open(place | {"host": host, "port": int(port)})
+    if runtime.node.role in _AFTER_THE_WORKERS_S:
+        threading.Thread(target=_yield_to_the_end, args=(runtime,), daemon=True).start()
+    program.map_fun(program.args, context)
+    desk.terminate("returned before this partition had its results")
+
+
+def _context(program: Program, runtime: Runtime, desk: Desk) -> TFNodeContext:
+    if program.instances:
+        first, count = program.instances
+        context = TFNodeContext(first + runtime.node.index, defaultFS=program.default_fs)
+        context.num_workers = count
+        return context
+
+    def job_name(node: Node) -> str:
+        return program.master if program.master and node.role == "chief" else node.role
+
+    nodes = sorted(
+        runtime.endpoints, key=lambda node: (_ORDER_OF_ROLES.index(node.role), node.index)
+    )
+    spec: dict[str, list[str]] = {}
+    for node in nodes:
+        spec.setdefault(job_name(node), []).append(runtime.endpoints[node])
+    own = runtime.node
+    places = (program.default_fs, program.working_dir)
+    return TFNodeContext(nodes.index(own), job_name(own), own.index, spec, *places, _Manager(desk))
+
+
+def _export_tf_config(context: TFNodeContext) -> None:
+    """Without a chief, a program's nodes expect to work apart."""
+    del os.environ["TF_CONFIG"]
+    if {"chief", "master"} & context.cluster_spec.keys():
+        task = {"type": context.job_name, "index": context.task_index}
+        config = {"cluster": context.cluster_spec, "task": task, "environment": "cloud"}
+        os.environ["TF_CONFIG"] = json.dumps(config)
+
+
+def _choose_gpus(args: Any, runtime: Runtime) -> None:
+    """Spark's, if it assigned any. Otherwise the nodes of a host take its free ones in turn."""
+    wanted, node = getattr(args, "num_gpus", None), runtime.node
+    gpus = list(filter(None, os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")))
+    # A pod can see GPUs that belong to others.
+    may_look = node.may_use_gpu and "SPARK_EXECUTOR_POD_IP" not in os.environ
+    if not gpus and may_look and wanted != 0 and gpu_info.is_gpu_available():
+        hosts = {each: place.rpartition(":")[0] for each, place in runtime.endpoints.items()}
+        here = [each for each in hosts if hosts[each] == hosts[node] and each.may_use_gpu]
+        gpus = list(gpu_info.get_gpus(wanted or 1, here.index(node), gpu_info.AS_LIST))
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[:wanted])
+
+
+def _yield_to_the_end(runtime: Runtime) -> None:
+    runtime.link.workers_done.wait()
+    time.sleep(_AFTER_THE_WORKERS_S[runtime.node.role])
+    runtime.link.send(messages.Serving())

@@ -1,0 +1,37 @@
+"""Calls whose form has changed between releases of TensorFlow."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from tfos_app import storage
+from tfos_app.compat.gpu_info import is_gpu_available
+
+__all__ = ["disable_auto_shard", "export_saved_model", "is_gpu_available"]
+
+
+def export_saved_model(model: Any, export_dir: str, is_chief: bool = False) -> None:
+    """Saves a Keras 2 or Keras 3 model, or a `tf.Module`. Only the chief's copy is kept.
+
+    Every worker calls this, since saving a distributed variable takes them all.
+    """
+    import tensorflow as tf
+
+    with tempfile.TemporaryDirectory(prefix="tfos-model-") as folder:
+        packages = {kind.__module__.partition(".")[0] for kind in type(model).__mro__}
+        if "tf_keras" in packages:
+            model.save(folder, save_format="tf")
+        elif "keras" in packages:
+            model.export(folder, verbose=False)
+        else:
+            tf.saved_model.save(model, folder)
+        if is_chief:
+            from tfos_app.training.export import upload_saved_model
+
+            upload_saved_model(Path(folder), storage.resolve(export_dir))
+
+
+def disable_auto_shard(options: Any) -> None:
+    import tensorflow as tf
+
+    options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF

@@ -1,0 +1,125 @@
+"""DataFrames and TFRecords, with no jar. Bytes read as strings, and floats as doubles."""
+
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+import pyarrow as pa
+from pyspark import SparkContext
+from pyspark.sql import DataFrame, Row, SparkSession, types
+from pyspark.sql.pandas.types import from_arrow_schema
+
+from tfos_app.formats.example import ListDecoder, Survey, encode_examples
+from tfos_app.formats.feature import unwritable
+from tfos_app.formats.files import BATCH_ROWS
+from tfos_app.frames import exact_column
+from tfos_app.tfrecords.reading import read_tfrecords
+from tfos_app.tfrecords.writing import write_tfrecords
+
+__all__ = [
+    "fromTFExample",
+    "infer_schema",
+    "isLoadedDF",
+    "loadTFRecords",
+    "saveAsTFRecords",
+    "toTFExample",
+]
+
+_ARROW_TYPES = {
+    **dict.fromkeys(("boolean", "tinyint", "smallint", "int", "bigint", "long"), pa.int64()),
+    **dict.fromkeys(("float", "double"), pa.float64()),
+    **dict.fromkeys(("string", "binary"), pa.binary()),
+}
+_loaded: "weakref.WeakSet[DataFrame]" = weakref.WeakSet()
+
+
+def saveAsTFRecords(df: DataFrame, output_dir: str) -> None:
+    write_tfrecords(df, output_dir)
+
+
+def loadTFRecords(
+    sc: SparkContext, input_dir: str, binary_features: Sequence[str] = ()
+) -> DataFrame:
+    stored = read_tfrecords(SparkSession.builder.getOrCreate(), input_dir)
+    fields = _widened(stored.schema, binary_features)
+    df = stored.select(
+        [exact_column(stored, f.name).cast(f.dataType).alias(f.name) for f in fields]
+    )
+    _loaded.add(df)
+    return df
+
+
+def isLoadedDF(df: DataFrame) -> bool:
+    """Whether this very object came from `loadTFRecords`."""
+    return df in _loaded
+
+
+def toTFExample(dtypes: Sequence[tuple[str, str]]) -> Callable[[Iterable[Any]], list[Any]]:
+    """For `mapPartitions`: from Rows to pairs of a serialized Example and None."""
+    fields = {name: _arrow_type(name, dtype) for name, dtype in dtypes}
+
+    def encode(rows: Iterable[Any]) -> list[Any]:
+        pairs = []
+        for group in _groups(rows):
+            arrays = {
+                n: pa.array([_plain(r[n]) for r in group], kind) for n, kind in fields.items()
+            }
+            pairs += [(bytearray(each), None) for each in encode_examples(pa.record_batch(arrays))]
+        return pairs
+
+    return encode
+
+
+def infer_schema(example: Any, binary_features: Sequence[str] = ()) -> types.StructType:
+    survey = Survey()
+    survey.add_records([example.SerializeToString()])
+    return _widened(from_arrow_schema(survey.schema()), binary_features)
+
+
+def fromTFExample(iter: Iterable[Any], binary_features: Sequence[str] = ()) -> list[Row]:
+    """For `mapPartitions`: from those pairs to Rows. A feature with one value is a scalar."""
+    rows = []
+    for group in _groups(iter):
+        for record in ListDecoder().decode([bytes(pair[0]) for pair in group]).to_pylist():
+            present = {name: values for name, values in record.items() if values is not None}
+            rows.append(Row(**{n: _value(v, n in binary_features) for n, v in present.items()}))
+    return rows
+
+
+def _widened(schema: types.StructType, binary_features: Sequence[str]) -> types.StructType:
+    def widened(name: str, kind: types.DataType) -> types.DataType:
+        if isinstance(kind, types.ArrayType):
+            return types.ArrayType(widened(name, kind.elementType))
+        if isinstance(kind, types.BinaryType) and name not in binary_features:
+            return types.StringType()
+        return types.DoubleType() if isinstance(kind, types.FloatType) else kind
+
+    return types.StructType(
+        [types.StructField(f.name, widened(f.name, f.dataType)) for f in schema]
+    )
+
+
+def _arrow_type(name: str, dtype: str) -> pa.DataType:
+    item = dtype.removeprefix("array<").removesuffix(">")
+    if item not in _ARROW_TYPES:
+        raise unwritable(name, dtype)
+    return _ARROW_TYPES[item] if item == dtype else pa.list_(_ARROW_TYPES[item])
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_plain, value))
+    return int(value) if isinstance(value, bool) else value
+
+
+def _value(values: list[Any], is_binary: bool) -> Any:
+    if values and isinstance(values[0], bytes):
+        values = [bytearray(each) if is_binary else each.decode() for each in values]
+    return values if len(values) > 1 else next(iter(values), None)
+
+
+def _groups(items: Iterable[Any]) -> Iterator[list[Any]]:
+    remaining = iter(items)
+    while group := list(islice(remaining, BATCH_ROWS)):
+        yield group

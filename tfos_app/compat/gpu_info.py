@@ -1,0 +1,45 @@
+"""Finds free GPUs through nvidia-smi."""
+
+import random
+import subprocess
+
+from tfos_app.errors import LaunchError
+
+__all__ = ["AS_LIST", "AS_STRING", "get_gpus", "is_gpu_available"]
+
+AS_STRING, AS_LIST = "string", "list"
+_TIMEOUT_S = 60
+
+
+def is_gpu_available() -> bool:
+    try:
+        return bool(_query("--query-gpu=index,uuid"))
+    except LaunchError:
+        return False
+
+
+def get_gpus(num_gpu: int = 1, worker_index: int = -1, format: str = AS_STRING) -> str | list[str]:
+    """The indexes of GPUs that no process is using. Workers take them in turn, or at random."""
+    if format not in (AS_STRING, AS_LIST):
+        raise LaunchError(f"format must be AS_STRING or AS_LIST; got {format!r}")
+    busy = {row[0] for row in _query("--query-compute-apps=gpu_uuid")}
+    free = [index for index, uuid in _query("--query-gpu=index,uuid") if uuid not in busy]
+    if len(free) < num_gpu:
+        raise LaunchError(
+            f"{num_gpu} free GPUs are needed, and nvidia-smi shows {len(free)}. Have Spark assign "
+            "them with spark.task.resource.gpu.amount, or lower num_gpus."
+        )
+    if worker_index < 0:
+        chosen = random.sample(free, num_gpu)
+    else:
+        chosen = [free[(worker_index * num_gpu + n) % len(free)] for n in range(num_gpu)]
+    return chosen if format == AS_LIST else ",".join(chosen)
+
+
+def _query(option: str) -> list[list[str]]:
+    command = ["nvidia-smi", option, "--format=csv,noheader"]
+    try:
+        text = subprocess.check_output(command, text=True, timeout=_TIMEOUT_S)
+    except (OSError, subprocess.SubprocessError) as error:
+        raise LaunchError(f"cannot list the GPUs: {error}") from None
+    return [[cell.strip() for cell in line.split(",")] for line in text.splitlines() if line]

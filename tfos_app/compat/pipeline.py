@@ -1,0 +1,176 @@
+"""Spark ML stages around a program of TensorFlowOnSpark's kind, and the SavedModel it exports."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+from pyspark import ml
+from pyspark.ml.param import Params, TypeConverters
+from pyspark.sql import DataFrame
+
+from tfos_app.compat import TFCluster
+from tfos_app.errors import SpecError
+from tfos_app.frames import check_columns, exact_column
+from tfos_app.ml_params import accessors, param
+
+__all__ = ["Namespace", "TFEstimator", "TFModel"]
+
+_INT, _TEXT, _FLAG = TypeConverters.toInt, TypeConverters.toString, TypeConverters.toBoolean
+
+
+class Namespace:
+    """A program's arguments: a dict or an object as attributes, or a list as `argv`."""
+
+    argv: list[str] | None = None
+
+    def __init__(self, d: Any) -> None:
+        if isinstance(d, list):
+            self.argv = d
+        elif isinstance(d, Mapping) or hasattr(d, "__dict__"):
+            vars(self).update(d if isinstance(d, Mapping) else vars(d))
+        else:
+            raise SpecError(f"tf_args must be a dict, a list or argparse's result; got {d!r}")
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.argv or vars(self))
+
+    def __repr__(self) -> str:
+        pairs = ", ".join(f"{name}={value!r}" for name, value in sorted(vars(self).items()))
+        return repr(self.argv) if self.argv else f"Namespace({pairs})"
+
+    def __eq__(self, other: object) -> bool:
+        return self.argv == other if self.argv else vars(self) == getattr(other, "__dict__", None)
+
+
+class _Stage(Params):
+    input_mapping = param("input_mapping", "from a column to an input tensor", dict)
+    batch_size = param("batch_size", "rows in a batch", _INT)
+    model_dir = param("model_dir", "the folder of checkpoints", _TEXT)
+    export_dir = param("export_dir", "the SavedModel's folder", _TEXT)
+
+    setInputMapping, getInputMapping = accessors("input_mapping")
+    setBatchSize, getBatchSize = accessors("batch_size")
+    setModelDir, getModelDir = accessors("model_dir")
+    setExportDir, getExportDir = accessors("export_dir")
+
+    def __init__(self, tf_args: Any) -> None:
+        super().__init__()
+        self.args = Namespace(tf_args)
+        self._setDefault(input_mapping={}, batch_size=100, model_dir=None, export_dir=None)
+
+    def merge_args_params(self) -> Any:
+        """The arguments, with every Param over them, even one that only has its default."""
+        merged = copy.copy(self.args)
+        vars(merged).update({each.name: self.getOrDefault(each) for each in self.params})
+        return merged
+
+    def _input_columns(self, dataset: DataFrame) -> list[str]:
+        if not (columns := sorted(self.getInputMapping())):
+            raise SpecError("call setInputMapping with a dict from columns to input tensors")
+        check_columns(dataset, columns)
+        return columns
+
+
+class TFModel(_Stage, ml.Model):
+    """Applies a SavedModel. The result has the mapped outputs, and no other column."""
+
+    output_mapping = param("output_mapping", "from an output tensor to a column", dict)
+    signature_def_key = param("signature_def_key", "the signature to call", _TEXT)
+    tag_set = param("tag_set", "the graph's tags", _TEXT)
+
+    setOutputMapping, getOutputMapping = accessors("output_mapping")
+    setSignatureDefKey, getSignatureDefKey = accessors("signature_def_key")
+    setTagSet, getTagSet = accessors("tag_set")
+
+    def __init__(self, tf_args: Any) -> None:
+        super().__init__(tf_args)
+        self._setDefault(output_mapping={}, signature_def_key=None, tag_set=None)
+
+    def _transform(self, dataset: DataFrame) -> DataFrame:
+        from tfos_app.inference.loading import Loading
+        from tfos_app.inference.predicting import add_predictions
+        from tfos_app.training.saved_model import output_keys
+
+        if not self.getExportDir():
+            raise SpecError("call setExportDir with the folder of a SavedModel")
+        columns, mapping = self._input_columns(dataset), self.getOutputMapping()
+        signature = self.getSignatureDefKey() or "serving_default"
+        packed, _ = Loading(signature=signature).pack(self.getExportDir())
+        keys = output_keys(packed.shared(), signature)
+        if not mapping or mapping.keys() - keys:
+            raise SpecError(f"call setOutputMapping with a dict from some of {keys} to columns")
+        plain = dataset.select([exact_column(dataset, name) for name in columns])
+        plain = plain.toDF(*(f"c{n}" for n in range(len(columns))))
+        x = {self.getInputMapping()[name]: f"c{n}" for n, name in enumerate(columns)}
+        finish = partial(_mapped_outputs, keys, list(mapping))
+        scored = add_predictions(packed, plain, x, "out", self.getBatchSize(), finish=finish)
+        return scored.select([scored["out"][key].alias(mapping[key]) for key in sorted(mapping)])
+
+
+def _mapped_outputs(keys: list[str], wanted: list[str], outputs: Any) -> dict[str, Any]:
+    arrays = outputs if keys[1:] else {keys[0]: outputs}
+    return {
+        k: arrays[k].astype(float) if arrays[k].dtype.kind == "f" else arrays[k] for k in wanted
+    }
+
+
+class TFEstimator(_Stage, ml.Estimator[TFModel]):
+    """Feeds `train_fn(args, ctx)` the mapped columns, in the order of their names."""
+
+    cluster_size = param("cluster_size", "nodes, the ps included", _INT)
+    num_ps = param("num_ps", "parameter servers", _INT)
+    driver_ps_nodes = param("driver_ps_nodes", "whether the ps need no executor", _FLAG)
+    input_mode = param("input_mode", "always InputMode.SPARK", _INT)
+    master_node = param("master_node", "the chief's job name", _TEXT)
+    protocol = param("protocol", "only passed on to the program", _TEXT)
+    grace_secs = param("grace_secs", "not needed: fit waits for the workers", _INT)
+    tensorboard = param("tensorboard", "whether to serve model_dir", _FLAG)
+    tfrecord_dir = param("tfrecord_dir", "only passed on to the program", _TEXT)
+    epochs = param("epochs", "passes over the rows", _INT)
+    readers = param("readers", "only passed on to the program", _INT)
+    steps = param("steps", "only passed on to the program", _INT)
+
+    setClusterSize, getClusterSize = accessors("cluster_size")
+    setNumPS, getNumPS = accessors("num_ps")
+    setDriverPSNodes, getDriverPSNodes = accessors("driver_ps_nodes")
+    setInputMode, getInputMode = accessors("input_mode")
+    setMasterNode, getMasterNode = accessors("master_node")
+    setProtocol, getProtocol = accessors("protocol")
+    setGraceSecs, getGraceSecs = accessors("grace_secs")
+    setTensorboard, getTensorboard = accessors("tensorboard")
+    setTFRecordDir, getTFRecordDir = accessors("tfrecord_dir")
+    setEpochs, getEpochs = accessors("epochs")
+    setReaders, getReaders = accessors("readers")
+    setSteps, getSteps = accessors("steps")
+
+    def __init__(
+        self, train_fn: Callable[[Any, Any], Any], tf_args: Any, export_fn: Any = None
+    ) -> None:
+        super().__init__(tf_args)
+        self.train_fn, self.export_fn = train_fn, export_fn
+        self._setDefault(cluster_size=1, num_ps=0, driver_ps_nodes=False, master_node="chief")
+        self._setDefault(input_mode=TFCluster.InputMode.SPARK, protocol="grpc", grace_secs=30)
+        self._setDefault(tensorboard=False, tfrecord_dir=None, epochs=1, readers=1, steps=1000)
+
+    def _fit(self, dataset: DataFrame) -> TFModel:
+        if self.export_fn is not None:
+            raise SpecError("export_fn needs TensorFlow 1. Call compat.export_saved_model instead.")
+        if self.getInputMode() != TFCluster.InputMode.SPARK:
+            raise SpecError("TFEstimator always feeds from Spark. Leave the input mode as it is.")
+        args, columns = self.merge_args_params(), self._input_columns(dataset)
+        cluster = TFCluster.run(
+            dataset.sparkSession.sparkContext,
+            self.train_fn,
+            args.argv or args,
+            args.cluster_size,
+            args.num_ps,
+            tensorboard=args.tensorboard,
+            input_mode=TFCluster.InputMode.SPARK,
+            log_dir=args.model_dir,
+            driver_ps_nodes=args.driver_ps_nodes,
+            master_node=args.master_node,
+        )
+        cluster.train(dataset.select([exact_column(dataset, n) for n in columns]).rdd, args.epochs)
+        cluster.shutdown()
+        return self._copyValues(TFModel(self.args))

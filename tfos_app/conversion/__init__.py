@@ -1,0 +1,1 @@
+"""Other formats as tables, for `tfos convert` and `tfos inspect`. No Spark is involved."""

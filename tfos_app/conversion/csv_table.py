@@ -1,0 +1,90 @@
+"""CSV files as one table. They are read twice: for the types, and then for the values."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+
+import pyarrow as pa
+
+from tfos_app.conversion.csv_cells import TEXT, CellType, ColumnSurvey
+from tfos_app.conversion.csv_file import CsvFile, Row
+from tfos_app.conversion.options import CsvOptions
+from tfos_app.conversion.table import Table
+from tfos_app.errors import SpecError
+from tfos_app.feed.columns import require_columns
+from tfos_app.formats.example import check_names
+from tfos_app.formats.files import BATCH_BYTES, BATCH_ROWS, naming_file
+
+Columns = dict[str, tuple[str, ...]]
+
+
+def csv_table(uris: Sequence[str], options: CsvOptions) -> Table:
+    if options.decimal not in (None, ".", ","):
+        raise SpecError(f"--decimal must be . or , and not {options.decimal!r}")
+    files = [CsvFile(uri, options) for uri in uris]
+    _check_headings(files)
+    require_columns(options.text_columns, files[0].names, uris[0])
+    surveys = {name: ColumnSurvey(name, options.decimal) for name in files[0].names}
+    count = 0
+    for file in files:
+        for rows, columns in _blocks(file):
+            count += len(rows)
+            for name, cells in columns.items():
+                surveys[name].add(cells, partial(_place, file, rows))
+    types = _types(files[0], surveys, options.text_columns)
+    schema = pa.schema([(name, each.arrow_type) for name, each in types.items()])
+    notes = [
+        f"Skipped above the header, at {file.uri}, line {row.line}: {' '.join(row.cells).strip()!r}"
+        for file in files
+        for row in file.skipped
+    ]
+    return Table("CSV", schema, count, partial(_batches, files, types), notes)
+
+
+def _check_headings(files: Sequence[CsvFile]) -> None:
+    for file in files:
+        with naming_file(file.uri):
+            check_names(file.names)
+        if odd := set(file.names) ^ set(files[0].names):
+            raise SpecError(
+                f"Of {files[0].uri} and {file.uri}, only one has the column {min(odd)!r}. Convert "
+                "files with other columns apart."
+            )
+
+
+def _types(
+    file: CsvFile, surveys: Mapping[str, ColumnSurvey], text_columns: Sequence[str]
+) -> dict[str, CellType]:
+    # Semicolons come from the countries where 1.234 is over a thousand.
+    points_may_group = file.delimiter == ";" or any(s.has_decimal_commas for s in surveys.values())
+    return {
+        name: TEXT if name in text_columns else survey.cell_type(points_may_group)
+        for name, survey in surveys.items()
+        if name in file.headings or not survey.is_empty
+    }
+
+
+def _batches(files: Sequence[CsvFile], types: Mapping[str, CellType]) -> Iterator[pa.RecordBatch]:
+    for file in files:
+        for _, columns in _blocks(file):
+            yield pa.record_batch({name: each.array(columns[name]) for name, each in types.items()})
+
+
+def _blocks(file: CsvFile) -> Iterator[tuple[list[Row], Columns]]:
+    def transposed(rows: list[Row]) -> tuple[list[Row], Columns]:
+        cells = zip(*(row.cells for row in rows), strict=True)
+        return rows, dict(zip(file.names, cells, strict=True))
+
+    rows: list[Row] = []
+    size = 0
+    for row in file.rows():
+        rows.append(row)
+        size += len("".join(row.cells)) + 8 * len(row.cells)
+        if len(rows) == BATCH_ROWS or size >= BATCH_BYTES:
+            yield transposed(rows)
+            rows, size = [], 0
+    if rows:
+        yield transposed(rows)
+
+
+def _place(file: CsvFile, rows: Sequence[Row], index: int) -> str:
+    return f"{file.uri}, line {rows[index].line}"

@@ -1,0 +1,1 @@
+"""Spark ML stages over `fit` and `predict`."""

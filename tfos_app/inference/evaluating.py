@@ -1,0 +1,102 @@
+"""`evaluate`."""
+
+import os
+import pickle
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import cloudpickle
+import pyarrow as pa
+
+from tfos_app import session
+from tfos_app.errors import SpecError
+from tfos_app.feed.columns import from_arrow
+from tfos_app.feed.rows import batches_from_rows
+from tfos_app.feed.sources import file_batches, file_splits
+from tfos_app.inference.devices import fit_to_task
+from tfos_app.inference.loading import Loading, resolve, scorer_for
+from tfos_app.task_errors import marking_errors, unmarking_errors
+from tfos_app.training.packed_model import PackedModel
+from tfos_app.training.recipe import BatchFunction, Columns, Roles
+from tfos_app.training.scoring import Scorer
+
+
+def evaluate(
+    model: Any,
+    data: Any,
+    *,
+    x: Columns,
+    y: Columns | None = None,
+    sample_weight: Columns | None = None,
+    loss: Any = None,
+    metrics: Any = None,
+    batch_size: int | None = None,
+    custom_objects: Mapping[str, Any] | None = None,
+    preprocess: BatchFunction | None = None,
+    safe_mode: bool = True,
+    signature: str | None = None,
+) -> dict[str, Any]:
+    """The model's loss and metrics over all rows. Files are read by this process.
+
+    `loss` and `metrics`, as for `compile`, replace the model's own. A SavedModel has none.
+    """
+    packed, _ = Loading(custom_objects, safe_mode, signature).pack(model)
+    if loss is not None or metrics is not None:
+        packed = _compiled(packed, loss, metrics)
+    scorer, columns = scorer_for(packed, Roles(x, y, sample_weight), batch_size, preprocess)
+    if not scorer.model.compiled:
+        raise SpecError(
+            "the model is a SavedModel or was never compiled, so it has no loss or metrics. Pass "
+            "loss=... and metrics=[...]."
+        )
+    with unmarking_errors():
+        tallies = _tallies(scorer, data, columns)
+    if not tallies:
+        raise SpecError("the data has no rows")
+    return scorer.combine(tallies)
+
+
+def _compiled(packed: PackedModel, loss: Any, metrics: Any) -> PackedModel:
+    loss = getattr(packed.shared(), "loss", None) if loss is None else loss
+    if loss is None:
+        raise SpecError("the model has no loss of its own, so pass loss=... with the metrics")
+    options = {"optimizer": None, "loss": loss, "metrics": metrics}
+    return replace(packed, compile_with=cloudpickle.dumps(options))
+
+
+def _tallies(scorer: Scorer, data: Any, columns: Sequence[str] | None) -> list[Any]:
+    if isinstance(data, str | os.PathLike):
+        splits = file_splits(resolve(data), columns, readers=1)
+        return list(scorer.tally(batch for s in splits for batch in file_batches(s, columns)))
+    from pyspark import RDD
+
+    from tfos_app.frames import check_columns, select_plain
+
+    if isinstance(data, RDD):
+        return session.collect(data.mapPartitions(partial(_tally_rows, scorer, columns)))
+    if not hasattr(data, "mapInArrow"):
+        raise SpecError(f"data must be a DataFrame, an RDD or a URI; got a {type(data).__name__}")
+    if data.isStreaming:
+        raise SpecError("a stream has no last row. Call evaluate in writeStream.foreachBatch.")
+    check_columns(data, columns := columns or data.columns)
+    task = partial(_tally_arrow, scorer, columns)
+    rows = session.collect(select_plain(data, columns).mapInArrow(task, "tally binary"))
+    return [pickle.loads(row.tally) for row in rows]
+
+
+def _tally_rows(scorer: Scorer, columns: Sequence[str] | None, rows: Iterable[Any]) -> list[Any]:
+    fit_to_task()
+    with marking_errors():
+        return list(scorer.tally(batches_from_rows(rows, columns)))
+
+
+def _tally_arrow(
+    scorer: Scorer, columns: Sequence[str], batches: Iterable[pa.RecordBatch]
+) -> Iterator[pa.RecordBatch]:
+    fit_to_task()
+    with marking_errors():
+        named = (batch.rename_columns(list(columns)) for batch in batches if batch.num_rows)
+        for tally in scorer.tally(map(from_arrow, named)):
+            yield pa.record_batch({"tally": [pickle.dumps(tally)]})

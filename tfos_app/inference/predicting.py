@@ -1,0 +1,148 @@
+"""`predict`."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyspark.sql import DataFrame, functions
+from pyspark.sql.pandas.types import from_arrow_type
+from pyspark.sql.types import StructField, StructType
+
+from tfos_app import session
+from tfos_app.errors import SpecError
+from tfos_app.feed.columns import from_arrow
+from tfos_app.feed.rows import batches_from_rows
+from tfos_app.frames import check_columns, exact_column, plain_column
+from tfos_app.inference.devices import fit_to_task
+from tfos_app.inference.loading import Loading, scorer_for
+from tfos_app.storage.settings import carried
+from tfos_app.training.newest_model import Origin
+from tfos_app.training.outputs import declared_outputs, to_arrow
+from tfos_app.training.packed_model import PackedModel
+from tfos_app.training.recipe import BatchFunction, Columns, Roles
+from tfos_app.training.scoring import Scorer
+
+_arrow_udf: Any = getattr(functions, "arrow_udf", None)
+
+
+def predict(
+    model: Any,
+    df: DataFrame,
+    *,
+    x: Columns,
+    output: str = "prediction",
+    batch_size: int | None = None,
+    custom_objects: Mapping[str, Any] | None = None,
+    preprocess: BatchFunction | None = None,
+    safe_mode: bool = True,
+    signature: str | None = None,
+) -> DataFrame:
+    """`df`, which may be a stream, with the model's output as one more column. Lazy.
+
+    `model` is a Keras model, or a URI as for `load_model`, whose changes later tasks pick up. The
+    `preprocess` that a saved model was trained with is applied, unless another is given. Several
+    outputs make a struct.
+    """
+    if not hasattr(df, "mapInArrow"):
+        raise SpecError(f"predict takes a DataFrame; got a {type(df).__name__}")
+    packed, origin = Loading(custom_objects, safe_mode, signature).pack(model)
+    origin = origin and replace(origin, brings_preprocess=preprocess is None)
+    return add_predictions(packed, df, x, output, batch_size, preprocess, origin)
+
+
+def add_predictions(
+    packed: PackedModel,
+    df: DataFrame,
+    x: Columns,
+    output: str,
+    batch_size: int | None,
+    preprocess: BatchFunction | None = None,
+    origin: Origin | None = None,
+    finish: Callable[[Any], Any] = lambda outputs: outputs,
+) -> DataFrame:
+    """`finish` gets the model's outputs as arrays, and gives those to keep."""
+    if not isinstance(output, str) or output.lower() in map(str.lower, df.columns):
+        raise SpecError(f"the data already has a column {output!r}. Choose another output=...")
+    scorer, needed = scorer_for(packed, Roles(x), batch_size, preprocess)
+    if scorer.preprocess:
+        needed = [name for name in needed or () if name in df.columns]
+    check_columns(df, columns := needed or df.columns)
+    outputs = declared_outputs(scorer.model)
+    outputs = _first_outputs(scorer, df, columns) if outputs is None else outputs
+    task = _Task(scorer, origin, columns, bool(needed), finish, to_arrow(finish(outputs)).type)
+    return (_by_function if _arrow_udf else _by_map)(task, df, output)
+
+
+@dataclass(frozen=True)
+class _Task:
+    scorer: Scorer
+    origin: Origin | None
+    columns: Sequence[str]
+    needs_every_column: bool
+    finish: Callable[[Any], Any]
+    output_type: pa.DataType
+
+    def start(self, _: object = None) -> Callable[[Sequence[pa.Array]], pa.Array]:
+        fit_to_task()
+        return partial(self._score, self.origin.newest(self.scorer) if self.origin else self.scorer)
+
+    def _score(self, scorer: Scorer, arrays: Sequence[pa.Array]) -> pa.Array:
+        """A row that lacks an input gets a null."""
+        batch = pa.record_batch(list(arrays), names=list(self.columns))
+        if self.needs_every_column and any(array.null_count for array in arrays):
+            whole = reduce(pc.and_, map(pc.is_valid, arrays)).to_numpy(zero_copy_only=False)
+            places = pa.array(whole.cumsum() - 1, mask=~whole)
+            return self._score(scorer, batch.filter(whole).columns).take(places)
+        if not len(batch):
+            return pa.nulls(0, self.output_type)
+        result = to_arrow(self.finish(scorer.predict(from_arrow(batch))))
+        if result.type != self.output_type:
+            raise SpecError(
+                f"the model now gives {result.type}, and the column was made for "
+                f"{self.output_type}. Call predict again."
+            )
+        return result
+
+
+def _by_function(task: _Task, df: DataFrame, output: str) -> DataFrame:
+    """Only the inputs go to Python, and only the output comes back."""
+    start = carried(task.start)
+
+    def score(structs: Iterator[pa.Array]) -> Iterator[pa.Array]:
+        scoring = start(None)
+        return (scoring(struct.flatten()) for struct in structs)
+
+    inputs = [plain_column(df, name).alias(f"c{n}") for n, name in enumerate(task.columns)]
+    function = _arrow_udf(score, from_arrow_type(task.output_type))
+    return df.withColumn(output, function(functions.struct(*inputs)))
+
+
+def _by_map(task: _Task, df: DataFrame, output: str) -> DataFrame:
+    """Before Spark 4.1, whole rows make the trip."""
+    start, positions = carried(task.start), [df.columns.index(name) for name in task.columns]
+
+    def score(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        scoring = start(None)
+        for batch in batches:
+            yield batch.append_column("output", scoring([batch.column(n) for n in positions]))
+
+    plain = df.toDF(*(f"c{n}" for n in range(len(df.columns))))
+    added = StructField("output", from_arrow_type(task.output_type))
+    return plain.mapInArrow(score, StructType([*plain.schema, added])).toDF(*df.columns, output)
+
+
+def _first_outputs(scorer: Scorer, df: DataFrame, columns: Sequence[str]) -> Any:
+    """A subclassed model shows its outputs only by running."""
+    whole = df.select([exact_column(df, n).alias(f"c{i}") for i, n in enumerate(columns)]).dropna()
+    first = [] if df.isStreaming else session.collect(whole.limit(1))
+    if not first:
+        raise SpecError(
+            "a subclassed model needs a first row to show its outputs, and this data is empty or "
+            "a stream. Wrap it: inputs = keras.Input(...); keras.Model(inputs, model(inputs))."
+        )
+    return scorer.predict(
+        next(batches_from_rows([dict(zip(columns, first[0], strict=True))], None))
+    )

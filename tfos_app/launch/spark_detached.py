@@ -1,0 +1,60 @@
+"""The Spark launcher for nodes that are fed while they run, and so must hold no task slot."""
+
+from collections.abc import Iterable
+from functools import partial
+
+from pyspark import RDD
+
+from tfos_app.control.messages import Ticket, Work
+from tfos_app.launch import spark_slots, spark_tasks
+from tfos_app.launch.detached_agents import detach
+from tfos_app.launch.failures import Cancelled
+from tfos_app.launch.spark import SparkLaunch, SparkLauncher
+from tfos_app.spec import Cluster
+from tfos_app.task_errors import marking_errors
+
+
+class DetachedLauncher(SparkLauncher):
+    def __init__(self, cluster: Cluster, ps_need_slots: bool = True) -> None:
+        super().__init__(cluster, (), Work.COMPAT)
+        self.cancelled: Cancelled | None = None
+        """Set this to end the attempt."""
+        self._cached: RDD[None] | None = None
+        tasks = len(self._layout.nodes_by_task)
+        if self._layout.is_local:
+            tasks = min(tasks, spark_slots.count_slots(self._context))
+        elif not ps_need_slots:
+            tasks -= cluster.ps
+        self._layout = spark_slots.on_fewer_tasks(self._layout, tasks)
+
+    def start(self, ticket: Ticket) -> SparkLaunch:
+        return _DetachedLaunch(self, ticket)
+
+    def _agents(self, ticket: Ticket, launch: SparkLaunch) -> RDD[None]:
+        stage = self._stage(partial(_start_agents, ticket, self._layout, self._import_path))
+        if not self._layout.barrier:
+            # Dynamic allocation takes idle executors back, but not those with cached data.
+            self._cached = stage.cache()
+        return stage
+
+
+class _DetachedLaunch(SparkLaunch):
+    def __init__(self, launcher: DetachedLauncher, ticket: Ticket) -> None:
+        self._launcher = launcher
+        super().__init__(launcher._context, launcher._layout, partial(launcher._agents, ticket))
+
+    def failure(self) -> Exception | None:
+        return self._launcher.cancelled or super().failure()
+
+    def close(self, wait_s: float) -> None:
+        super().close(wait_s)
+        if self._launcher._cached is not None and self._context._jsc is not None:
+            self._launcher._cached.unpersist()
+
+
+def _start_agents(
+    ticket: Ticket, layout: spark_slots.Plan, import_path: tuple[str, ...], _: Iterable[object]
+) -> list[None]:
+    with marking_errors():
+        detach(ticket, spark_tasks.seats_of(ticket, layout, import_path))
+    return [None]

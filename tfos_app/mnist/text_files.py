@@ -1,0 +1,135 @@
+"""MNIST as text: lines of numbers, however they are divided and whatever stands above them."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tfos_app.conversion.lines import read_lines
+from tfos_app.errors import SpecError
+from tfos_app.mnist.data import CLASSES, PIXELS, Digits
+
+_TO_COMMAS = str.maketrans(";|\t", ",,,", '" \r\n')
+_LABEL_HEADING = re.compile(r"label|class|target|digit|y", re.IGNORECASE)
+_MOST_LINES_ABOVE = 20
+_ENOUGH_TO_VARY = 20
+_DECIMALS = [str(number) for number in range(256)]
+
+
+@dataclass(frozen=True)
+class _Numbers:
+    values: NDArray[np.float32]
+    headings: Sequence[str]
+
+
+def format_images(images: NDArray[np.uint8]) -> Iterator[str]:
+    return (",".join(map(_DECIMALS.__getitem__, image.tolist())) for image in images)
+
+
+def format_one_hot(labels: NDArray[np.int64]) -> Iterator[str]:
+    return (",".join(map(str, row)) for row in np.eye(CLASSES)[labels].tolist())
+
+
+def read_digits(images_uri: str, labels_uri: str | None) -> Digits:
+    """With no file of labels, each line has its label, as a number or one-hot, and its pixels."""
+    table = _read_numbers(images_uri)
+    if labels_uri is not None:
+        return as_digits(images_uri, table.values, _read_numbers(labels_uri).values)
+    width = table.values.shape[1] - PIXELS
+    if len(table.values) and width not in (1, CLASSES):
+        raise SpecError(
+            f"{images_uri} has {width + PIXELS} numbers on a line, where a label and {PIXELS} "
+            "pixels were expected. If the labels are in other files, give --labels."
+        )
+    if table.headings and _LABEL_HEADING.fullmatch(table.headings[-1]):
+        return as_digits(images_uri, table.values[:, :PIXELS], table.values[:, PIXELS:])
+    labels, pixels = table.values[:, :width], table.values[:, width:]
+    if len(labels) >= _ENOUGH_TO_VARY and not labels.any() and pixels[:, -1].any():
+        raise SpecError(
+            f"{images_uri} seems to have the label last. Put it first, or add a header that names "
+            "the last column `label`."
+        )
+    return as_digits(images_uri, pixels, labels)
+
+
+def as_digits(place: str, pixels: NDArray[Any], labels: NDArray[Any]) -> Digits:
+    if len(pixels) != len(labels):
+        raise SpecError(
+            f"{place} has {len(pixels):,} images, and its file of labels has {len(labels):,}. "
+            "They are matched in order, so check that the two belong together."
+        )
+    if not len(pixels):
+        return np.zeros((0, PIXELS), np.uint8), np.zeros(0, np.int64)
+    pixels = pixels.reshape(len(pixels), -1)
+    if pixels.shape[1] != PIXELS:
+        raise SpecError(f"{place} has {pixels.shape[1]} values for an image, not {PIXELS}.")
+    _require_whole(place, "pixel", pixels, 255)
+    return pixels.astype(np.uint8), class_numbers(place, labels)
+
+
+def class_numbers(place: str, labels: NDArray[Any]) -> NDArray[np.int64]:
+    labels = labels.reshape(len(labels), -1)
+    if labels.shape[1] == 1:
+        _require_whole(place, "label", labels, CLASSES - 1)
+        return labels[:, 0].astype(np.int64)
+    numbers: NDArray[np.int64] = labels.argmax(1)
+    if labels.shape[1] != CLASSES or (labels != np.eye(CLASSES)[numbers]).any():
+        raise SpecError(f"{place}: a label must be one number, or one-hot with {CLASSES} values.")
+    return numbers
+
+
+def _require_whole(place: str, name: str, values: NDArray[Any], most: int) -> None:
+    if (is_bad := values != values.clip(0, most).round()).any():
+        row, column = np.argwhere(is_bad)[0]
+        raise SpecError(
+            f"{place}: digit {row + 1} has the {name} {values[row, column]:g}. It must be a whole "
+            f"number from 0 to {most}."
+        )
+
+
+def _read_numbers(uri: str) -> _Numbers:
+    plain = (line.translate(_TO_COMMAS).rstrip(",") for line in read_lines(uri))
+    lines = [(number, line) for number, line in enumerate(plain, 1) if line]
+    above = 0
+    while above < min(len(lines), _MOST_LINES_ABOVE) and _is_heading(lines[above][1]):
+        above += 1
+    headings = lines[above - 1][1].split(",") if above else []
+    if above == len(lines):
+        return _Numbers(np.zeros((0, PIXELS + 1), np.float32), headings)
+    try:
+        texts = [line for _, line in lines[above:]]
+        return _Numbers(np.loadtxt(texts, np.float32, None, ",", ndmin=2), headings)
+    except ValueError:
+        raise _bad_line(uri, lines[above:]) from None
+
+
+def _is_heading(line: str) -> bool:
+    """A line of data with a stray word in it is none."""
+    cells = line.split(",")
+    is_counting = cells[-PIXELS:] == list(map(str, range(PIXELS)))  # as pandas names columns
+    return is_counting or 2 * sum(map(_is_number, cells)) <= len(cells)
+
+
+def _is_number(cell: str) -> bool:
+    try:
+        float(cell)
+    except ValueError:
+        return False
+    return True
+
+
+def _bad_line(uri: str, lines: Sequence[tuple[int, str]]) -> SpecError:
+    width = lines[0][1].count(",") + 1
+    for number, line in lines:
+        cells = line.split(",")
+        if words := [cell for cell in cells if not _is_number(cell)]:
+            return SpecError(f"{uri}, line {number}, has {words[0][:40]!r}, which is no number.")
+        if len(cells) != width:
+            return SpecError(
+                f"{uri}, line {number}, has {len(cells)} numbers, and line {lines[0][0]} has "
+                f"{width}. Correct or remove it."
+            )
+    return SpecError(f"{uri} cannot be read as lines of numbers.")

@@ -1,0 +1,1 @@
+"""DataFrames to and from TFRecord files, with no jar."""
