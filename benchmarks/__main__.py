@@ -1,4 +1,4 @@
-"""Time tfos-app on MNIST: beside its peers, or (`scale`) on more data and in both input modes.
+"""Time tfos-app beside its peers: training, or (`data`) files and predictions, or at `scale`.
 
 The exit status is 1 if a contender fails or does not learn. A missed target is only reported.
 """
@@ -12,6 +12,7 @@ from pathlib import Path
 from benchmarks import machine, peers, processes, report
 from benchmarks.runner import Runner
 from benchmarks.suites import SUITES, Contender, Suite
+from benchmarks.trial import BUILD
 
 MNIST_FILES = [
     f"{split}-{kind}-ubyte.gz"
@@ -63,9 +64,11 @@ def benchmark(args: argparse.Namespace, suite: Suite, contenders: list[Contender
     facts = machine.describe(with_peers)
     if with_peers:
         peers.install()
-    processes.BUILD.mkdir(exist_ok=True)
+    if any(contender.name == "dfutil" for contender in contenders):
+        peers.fetch_hadoop_jar()
+    BUILD.mkdir(exist_ok=True)
     # Not the system's temporary folder, which may be in memory: checkpoints must cost a disk write.
-    with tempfile.TemporaryDirectory(prefix="benchmark-", dir=processes.BUILD) as folder:
+    with tempfile.TemporaryDirectory(prefix="benchmark-", dir=BUILD) as folder:
         runner = Runner(args.data, Path(folder), args.deadline, suite.watch_memory)
         results = runner.rounds(contenders, args.runs)
     print(report.markdown(suite, results, facts))

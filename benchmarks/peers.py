@@ -4,11 +4,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks.processes import BUILD
+from benchmarks.trial import BUILD
 
 CONSTRAINTS = Path(__file__).with_name("peers-constraints.txt")
 ENVIRONMENT = BUILD / "peers"
 PYTHON = ENVIRONMENT / "bin" / "python"
+# What tensorflowonspark's dfutil needs to read and write TFRecords.
+HADOOP_JAR = BUILD / "jars" / "tensorflow-hadoop-1.15.0.jar"
 
 
 def pins() -> list[str]:
@@ -16,14 +18,13 @@ def pins() -> list[str]:
     return [line for line in lines if line and not line.startswith("#")]
 
 
-def hadoop_jar() -> Path:
-    """What tensorflowonspark's dfutil needs to read and write TFRecords."""
-    if not (jar := BUILD / "jars" / "tensorflow-hadoop-1.15.0.jar").exists():
+def fetch_hadoop_jar() -> Path:
+    if not HADOOP_JAR.exists():
         goal = "org.apache.maven.plugins:maven-dependency-plugin:3.8.1:copy"
         artifact = "-Dartifact=org.tensorflow:tensorflow-hadoop:1.15.0"
-        command = ["mvn", "-B", "-q", goal, artifact, f"-DoutputDirectory={jar.parent}"]
+        command = ["mvn", "-B", "-q", goal, artifact, f"-DoutputDirectory={HADOOP_JAR.parent}"]
         subprocess.run(command, check=True, stdout=sys.stderr, timeout=600)
-    return jar
+    return HADOOP_JAR
 
 
 def install() -> None:

@@ -14,10 +14,8 @@ from typing import Any
 import psutil
 
 from benchmarks import trial
-from benchmarks.trial import WORKERS, Job
+from benchmarks.trial import ROOT, WORKERS, Job
 
-ROOT = Path(__file__).resolve().parent.parent
-BUILD = ROOT / ".build"
 POLL_S = 0.1
 LOG_LINES = 40
 PR_SET_CHILD_SUBREAPER = 36

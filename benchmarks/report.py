@@ -6,15 +6,17 @@ from dataclasses import asdict
 from benchmarks.results import Results
 from benchmarks.suites import Contender, Figure, Ratio, Suite
 
-ACCURACY = Figure("test accuracy (%)", lambda outcome: 100 * outcome.accuracy, decimals=1)
+ACCURACY = Figure(
+    "accuracy (%)", lambda outcome: outcome.accuracy and 100 * outcome.accuracy, decimals=1
+)
 VERDICTS = {True: "met", False: "NOT MET", None: ""}
 
 
 def markdown(suite: Suite, results: Results, machine: dict[str, str]) -> str:
     sections = [
         _medians(suite, results),
-        "Medians, with the first epoch left out of every rate. Spread is the range of"
-        f" {suite.figures[0].title} over its median.",
+        "Medians, with the first epoch or pass left out of every rate. Spread is the range of a"
+        " row's first figure over its median.",
         _ratios(suite, results),
         "\n".join(f"- {name} FAILED: {_first_line(why)}" for name, why in results.failures.items()),
         "\n".join(f"- {key}: {value}" for key, value in machine.items()),
@@ -26,7 +28,7 @@ def as_json(suite: Suite, results: Results, machine: dict[str, str]) -> str:
     contenders = {
         name: {
             "medians": {figure.title: results.median(name, figure) for figure in _shown(suite)},
-            "spread": results.spread(name, suite.figures[0]),
+            "spread": results.spread(name, results.main_figure(name, suite.figures)),
             "runs": [asdict(outcome) for outcome in outcomes],
         }
         for name, outcomes in results.outcomes.items()
@@ -55,10 +57,16 @@ def _median_row(suite: Suite, results: Results, contender: Contender) -> list[st
     notes = ", ".join(sorted({outcome.note for outcome in outcomes if outcome.note}))
     return [
         f"{contender.label} ({notes})" if notes else contender.label,
-        *(f"{results.median(name, figure):,.{figure.decimals}f}" for figure in _shown(suite)),
-        f"{results.spread(name, suite.figures[0]):.0%}" if len(outcomes) > 1 else "",
+        *(_cell(results.median(name, figure), figure) for figure in _shown(suite)),
+        f"{results.spread(name, results.main_figure(name, suite.figures)):.0%}"
+        if len(outcomes) > 1
+        else "",
         str(len(outcomes)),
     ]
+
+
+def _cell(value: float | None, figure: Figure) -> str:
+    return "" if value is None else f"{value:,.{figure.decimals}f}"
 
 
 def _ratios(suite: Suite, results: Results) -> str:

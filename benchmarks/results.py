@@ -1,5 +1,6 @@
 """What the runs of a suite add up to."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import median
 
@@ -16,7 +17,7 @@ class Results:
     failures: dict[str, str] = field(default_factory=dict)
 
     def add(self, name: str, outcome: Outcome) -> None:
-        if outcome.accuracy >= MIN_ACCURACY:
+        if outcome.accuracy is None or outcome.accuracy >= MIN_ACCURACY:
             self.outcomes.setdefault(name, []).append(outcome)
         else:
             self.fail(name, f"did not learn: test accuracy {outcome.accuracy:.1%}")
@@ -26,8 +27,13 @@ class Results:
         self.outcomes.pop(name, None)
         self.failures[name] = reason
 
-    def median(self, name: str, figure: Figure) -> float:
-        return median(map(figure.of, self.outcomes[name]))
+    def median(self, name: str, figure: Figure) -> float | None:
+        """None if that contender has no such figure."""
+        values = [figure.of(outcome) for outcome in self.outcomes[name]]
+        return None if None in values else median(values)
+
+    def main_figure(self, name: str, figures: Sequence[Figure]) -> Figure:
+        return next(figure for figure in figures if self.median(name, figure) is not None)
 
     def spread(self, name: str, figure: Figure) -> float:
         """The range of the runs, as a share of their median."""

@@ -21,7 +21,7 @@ class Contender:
 @dataclass(frozen=True)
 class Figure:
     title: str
-    of: Callable[[Outcome], float]
+    of: Callable[[Outcome], float | None]
     decimals: int = 0
 
 
@@ -39,9 +39,13 @@ class Ratio:
 @dataclass(frozen=True)
 class Suite:
     contenders: tuple[Contender, ...]
-    figures: tuple[Figure, ...]  # the table gives the spread of the first
+    figures: tuple[Figure, ...]  # the table gives the spread of a contender's first
     ratios: tuple[Ratio, ...]
     watch_memory: bool = False
+
+
+def rate(work: str) -> Figure:
+    return Figure(f"{work} rows/s", lambda outcome: outcome.rates.get(work))
 
 
 ROWS = Figure("rows/s", lambda outcome: outcome.rows_per_s)
@@ -124,4 +128,23 @@ SCALE = Suite(
     watch_memory=True,
 )
 
-SUITES = {"peers": PEERS, "scale": SCALE}
+WRITE, READ, PREDICT = map(rate, ("write", "read", "predict"))
+MODEL = ("predictions:save_model",)
+
+# An "epoch" here is a timed pass, of which a run gives the median.
+DATA = Suite(
+    contenders=(
+        Contender("dfutil", "tensorflowonspark's dfutil", "tfrecord_files:dfutil", 1, peer=True),
+        Contender("tfrecords", "tfos-app, TFRecords", "tfrecord_files:ours", epochs=3),
+        Contender("udf", "predict_batch_udf", "predictions:sparks_own", epochs=3, needs=MODEL),
+        Contender("predict", "tfos-app, predict", "predictions:ours", epochs=3, needs=MODEL),
+    ),
+    figures=(WRITE, READ, PREDICT),
+    ratios=(
+        Ratio(WRITE, "tfrecords", "dfutil", at_least=10),
+        Ratio(READ, "tfrecords", "dfutil", at_least=10),
+        Ratio(PREDICT, "predict", "udf", at_least=1.5),
+    ),
+)
+
+SUITES = {"peers": PEERS, "data": DATA, "scale": SCALE}

@@ -11,6 +11,8 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+ROOT = Path(__file__).resolve().parent.parent
+BUILD = ROOT / ".build"
 WORKERS = 2
 BATCH_SIZE = 200  # rows behind one weight update, over all the workers that share it
 COPIES = 10  # of MNIST in the enlarged data set
@@ -26,14 +28,17 @@ class Job:
 
 @dataclass(frozen=True)
 class Outcome:
-    clock: list[float]  # wall time at the end of each epoch
-    rows_per_epoch: int
-    accuracy: float  # on the test set
+    clock: list[float] | None = None  # wall time at the end of each epoch, if it trains
+    rows_per_epoch: int = 0
+    accuracy: float | None = None  # None where the trial checks its result in another way
     note: str = ""
     call_s: float | None = None  # the whole training call, start-up included
+    rates: dict[str, float] = field(default_factory=dict)  # rows/s of other work than training
     peak_bytes: dict[str, int] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        if self.clock is None:
+            return
         if len(self.clock) < 2 or any(a >= b for a, b in pairwise(self.clock)):
             raise ValueError(f"a steady state needs two or more rising times, not {self.clock}")
 
@@ -43,12 +48,14 @@ class Outcome:
         return self.clock[-1] - self.clock[0]
 
     @property
-    def rows_per_s(self) -> float:
+    def rows_per_s(self) -> float | None:
+        if self.clock is None:
+            return None
         return self.rows_per_epoch * (len(self.clock) - 1) / self.steady_s
 
     @property
-    def updates_per_s(self) -> float:
-        return self.rows_per_s / BATCH_SIZE
+    def updates_per_s(self) -> float | None:
+        return self.rows_per_s and self.rows_per_s / BATCH_SIZE
 
 
 def save(value: Any, path: Path) -> None:

@@ -5,6 +5,7 @@ import os
 import stat
 import time
 import urllib.request
+from itertools import chain
 
 import keras
 import numpy as np
@@ -53,7 +54,7 @@ def test_more_nodes_than_slots_share_uneven_partitions_evenly(sc, tmp_path):
     assert words.collect() == [("a", 10)] * 10 + [("a", 2)] * 2 + [("b", 1)]
     cluster.shutdown()
     assert list(map(len, recorded(tmp_path))) == [674] * 3
-    assert sorted(sum(recorded(tmp_path), [])) == sorted([*range(1011)] * 2)
+    assert sorted(chain(*recorded(tmp_path))) == sorted([*range(1011)] * 2)
     with pytest.raises(Exception, match="before shutdown"):
         words.collect()
 
@@ -175,7 +176,7 @@ def test_a_retried_task_feeds_its_rows_once_and_a_killed_driver_leaves_nothing(t
         driver.process.kill()
         processes.wait_until(lambda: not list(driver.scratch.iterdir()), "the clean-up", 30)
     assert (tmp_path / "failed").exists()
-    assert sorted(sum(recorded(tmp_path), [])) == list(range(999))
+    assert sorted(chain(*recorded(tmp_path))) == list(range(999))
 
 
 def test_rows_to_examples_and_back():

@@ -161,7 +161,8 @@ def test_a_custom_step_with_two_optimizers(spark, tmp_path, cluster):
 
 
 @full
-def test_an_optimizer_that_needs_all_its_weights_on_one_ps(spark, tmp_path, caplog):
+@pytest.mark.parametrize("ps", [0, 2])
+def test_an_optimizer_that_branches_and_needs_all_its_weights(spark, tmp_path, caplog, ps):
     def build():
         options = {"global_clipnorm": 0.2, "use_ema": True, "gradient_accumulation_steps": 2}
         inner = keras.optimizers.AdamW(0.02, **options)
@@ -169,14 +170,14 @@ def test_an_optimizer_that_needs_all_its_weights_on_one_ps(spark, tmp_path, capl
         return models.classifier(keras.optimizers.LossScaleOptimizer(inner, 8.0, 3), loss=loss)
 
     assert_equals_keras(
-        *(spark, tmp_path, build, table(64), tfos.Cluster(2, ps=2)),
+        *(spark, tmp_path, build, table(64), tfos.Cluster(2, ps=ps)),
         **CLASSIFY,
         sample_weight="weight",
         sync=True,
         epochs=2,
         batch_size=8,
     )
-    assert "All weights stay on ps:0" in caplog.text
+    assert ("All weights stay on ps:0" in caplog.text) == bool(ps)
 
 
 @full

@@ -46,6 +46,13 @@ def infer_and_decode(records):
     return pa.record_batch([conform(lists[field.name], field) for field in schema], schema)
 
 
+@given(st.lists(st.lists(st.integers(0, 255), max_size=5), min_size=1, max_size=4))
+def test_small_integers_have_tensorflows_bytes(rows):
+    records = encode_examples(pa.record_batch({"x": pa.array(rows, pa.list_(pa.int16()))}))
+    assert records == [tf_example({"x": "int64_list"}, {"x": r}).SerializeToString() for r in rows]
+    assert ListDecoder().decode(records)["x"].to_pylist() == rows
+
+
 @given(tables())
 def test_reads_what_tensorflow_writes(table):
     kinds, rows = table

@@ -21,9 +21,10 @@ def away_from_zero(x):
     return tf.cond(x > 0, lambda: x + 1, lambda: x - 1)
 
 
-def test_loops_and_branches_run_on_one_thread():
-    function = GraphFunction(thrice(away_from_zero), SCALAR)
-    assert function.on_one_thread
+@pytest.mark.parametrize("step", [lambda x: x + 1, away_from_zero])
+def test_loops_run_on_one_thread_unless_they_branch(step):
+    function = GraphFunction(thrice(step), SCALAR)
+    assert function.on_one_thread == (step is not away_from_zero)
     assert function(tf.constant(1.0)) == 4
 
 

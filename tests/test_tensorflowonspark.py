@@ -78,7 +78,7 @@ def test_a_program_gives_the_same_results_on_both(tmp_path):
 
     ours = results("ours", lambda *w, **o: tfos_command("submit", "--compat", *w, **o), conf)
     conf |= {"spark.python.daemon.module": "benchmarks.loopback"}
-    conf |= {"spark.jars": str(peers.hadoop_jar())}
+    conf |= {"spark.jars": str(peers.fetch_hadoop_jar())}
     theirs = results(
         "theirs", lambda *w, **o: run("spark-submit", *w, **o), conf, PROGRAMS / "on_loopback.py"
     )

@@ -1,12 +1,15 @@
 """The columns of a Spark DataFrame, in the form that Arrow can carry."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 
-from pyspark.sql import Column, DataFrame, functions
+from pyspark.sql import Column, DataFrame, SparkSession, functions
 from pyspark.sql.types import UserDefinedType
 
 from tfos_app.errors import SpecError
 from tfos_app.feed.columns import require_columns
+
+_BATCH_BYTES = "spark.sql.execution.arrow.maxBytesPerBatch"
 
 
 def check_columns(frame: DataFrame, names: Sequence[str]) -> None:
@@ -25,6 +28,19 @@ def plain_column(frame: DataFrame, name: str) -> Column:
     column = exact_column(frame, name)
     is_wrapped = isinstance(frame.schema[name].dataType, UserDefinedType)
     return functions.unwrap_udt(column) if is_wrapped else column
+
+
+@contextlib.contextmanager
+def small_arrow_batches(spark: SparkSession) -> Iterator[None]:
+    """For the queries that start inside. Rows cross to Python twice as fast if they fit a cache."""
+    if spark.version.startswith("3.") or spark.conf.get(_BATCH_BYTES, None) is not None:
+        yield
+        return
+    spark.conf.set(_BATCH_BYTES, 2 << 20)
+    try:
+        yield
+    finally:
+        spark.conf.unset(_BATCH_BYTES)
 
 
 def select_plain(frame: DataFrame, names: Sequence[str]) -> DataFrame:

@@ -166,12 +166,14 @@ def _encode_lists(name: str, kind: Kind, values: pa.Array, groups: wire.Offsets)
     if kind is Kind.FLOAT:
         packed = wire.binary_array(values.cast(pa.float32()).to_numpy(), groups * 4)
     else:
-        packed = wire.encode_varints(_as_int64(name, values).to_numpy(), groups)
+        packed = wire.encode_varints(_as_integers(name, values).to_numpy(), groups)
     # Like protobuf itself, write no packed run for an empty list.
     return pc.if_else(np.diff(groups) > 0, wire.wrap_field(1, packed), b"")
 
 
-def _as_int64(name: str, values: pa.Array) -> pa.Array:
+def _as_integers(name: str, values: pa.Array) -> pa.Array:
+    if pa.types.is_signed_integer(values.type):
+        return values
     try:
         return values.cast(pa.int64())
     except pa.ArrowInvalid:

@@ -34,12 +34,17 @@ def offsets_of(lengths: NDArray[Any]) -> Offsets:
     return offsets
 
 
-def encode_varints(values: NDArray[np.int64], groups: Offsets) -> pa.Array:
-    """One byte string of varints for each `values[groups[i]:groups[i + 1]]`."""
-    unsigned = values.view(np.uint64)
-    largest = int(unsigned.max(initial=0))
-    width = max(1, -(-largest.bit_length() // 7))
-    rest = unsigned.astype(np.min_scalar_type(largest))
+def encode_varints(values: NDArray[Any], groups: Offsets) -> pa.Array:
+    """One byte string of varints for each `values[groups[i]:groups[i + 1]]`, of any integers."""
+    if values.min(initial=0) < 0:
+        values = values.astype(np.int64).view(np.uint64)
+    largest = int(values.max(initial=0))
+    rest = values.astype(np.min_scalar_type(largest))
+    width = -(-largest.bit_length() // 7)
+    if width <= 1:
+        return binary_array(rest, np.asarray(groups, np.int64))
+    if largest <= 0xFF:
+        return _encode_bytes(rest, groups)
     digits = np.empty((len(values), width), np.uint8)
     used = np.ones((len(values), width), np.bool_)
     for place in range(width - 1):
@@ -52,10 +57,22 @@ def encode_varints(values: NDArray[np.int64], groups: Offsets) -> pa.Array:
     return binary_array(digits.ravel()[kept], np.searchsorted(kept, groups * width))
 
 
+def _encode_bytes(values: Bytes, groups: Offsets) -> pa.Array:
+    """Pixels and the like. Above 127, a byte is its own first digit, and the second is 1."""
+    longer = np.flatnonzero(values > 0x7F)
+    data = np.ones(len(values) + len(longer), np.uint8)
+    is_first = np.ones(len(data), np.bool_)
+    is_first[longer + np.arange(1, len(longer) + 1)] = False
+    data[is_first] = values
+    return binary_array(data, groups + np.searchsorted(longer, groups))
+
+
 def decode_varints(data: Bytes, offsets: Offsets) -> tuple[NDArray[np.int64], Offsets] | None:
     """The values and groups that `encode_varints` took, or None if a varint is malformed."""
     if (data[offsets[offsets > 0] - 1] > 0x7F).any():
         return None
+    if (small := _decode_bytes(data, offsets)) is not None:
+        return small
     ends = np.flatnonzero(data < 0x80)
     values = data[ends].astype(np.int64)
     # Walk back from each last byte. Index -1 is a last byte too, so the first varint stops there.
@@ -65,6 +82,14 @@ def decode_varints(data: Bytes, offsets: Offsets) -> tuple[NDArray[np.int64], Of
         values[longer] = (values[longer] << 7) | (data[places] & 0x7F)
         longer = longer[data[places - 1] > 0x7F]
     return None if len(longer) else (values, np.searchsorted(ends, offsets))
+
+
+def _decode_bytes(data: Bytes, offsets: Offsets) -> tuple[NDArray[np.int64], Offsets] | None:
+    """The inverse of `_encode_bytes`, or None if a value is above 255."""
+    seconds = np.flatnonzero(data > 0x7F) + 1
+    if (data[seconds] != 1).any():
+        return None
+    return np.delete(data, seconds).astype(np.int64), offsets - np.searchsorted(seconds, offsets)
 
 
 def concatenate(*parts: pa.Array | bytes) -> pa.Array:

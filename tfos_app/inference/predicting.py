@@ -111,13 +111,13 @@ def _by_function(task: _Task, df: DataFrame, output: str) -> DataFrame:
     """Only the inputs go to Python, and only the output comes back."""
     start = carried(task.start)
 
-    def score(structs: Iterator[pa.Array]) -> Iterator[pa.Array]:
+    def score(batches: Iterator[tuple[pa.Array, ...]]) -> Iterator[pa.Array]:
         scoring = start(None)
-        return (scoring(struct.flatten()) for struct in structs)
+        return (scoring(batch if isinstance(batch, tuple) else [batch]) for batch in batches)
 
-    inputs = [plain_column(df, name).alias(f"c{n}") for n, name in enumerate(task.columns)]
+    inputs = [plain_column(df, name) for name in task.columns]
     function = _arrow_udf(score, from_arrow_type(task.output_type))
-    return df.withColumn(output, function(functions.struct(*inputs)))
+    return df.withColumn(output, function(*inputs))
 
 
 def _by_map(task: _Task, df: DataFrame, output: str) -> DataFrame:

@@ -1,7 +1,6 @@
 """The node process. It is always fresh, because TensorFlow's state survives in Spark's workers."""
 
 import faulthandler
-import gc
 import os
 import pickle
 import signal
@@ -13,6 +12,7 @@ from tfos_app.control import messages
 from tfos_app.feed.share import Share
 from tfos_app.feed.spool import Spool
 from tfos_app.node import checks
+from tfos_app.node.importing import import_tensorflow
 from tfos_app.node.intake import spool_folder
 from tfos_app.node.link import Link
 from tfos_app.node.process import STACKS_FILE, Briefing
@@ -56,7 +56,7 @@ def _call_function(briefing: Briefing, link: Link) -> object:
     if ticket.work.uses_run_folder:
         checks.probe_storage(folder, code.lease_uri, node)
     if ticket.work is messages.Work.FIT:
-        _import_tensorflow()
+        import_tensorflow()  # while the spool fills
     function = checks.load_function(code.function)
     link.send(messages.Ready())
     go: messages.Go = link.receive()
@@ -77,15 +77,6 @@ def _call_function(briefing: Briefing, link: Link) -> object:
         link=link,
     )
     return function(runtime)
-
-
-def _import_tensorflow() -> None:
-    """Seconds of work, done while the spool fills."""
-    # The collector would walk its million lasting objects again and again, now and in training.
-    gc.disable()
-    checks.load_modules("tensorflow", "keras")
-    gc.freeze()
-    gc.enable()
 
 
 def _pickled(value: object) -> bytes:

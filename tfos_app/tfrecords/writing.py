@@ -16,7 +16,7 @@ from tfos_app.formats.feature import unwritable
 from tfos_app.formats.output import Mode, StagedOutput, is_ignored
 from tfos_app.formats.record_writer import RecordWriter
 from tfos_app.formats.records import EXAMPLE, SEQUENCE_EXAMPLE
-from tfos_app.frames import check_columns
+from tfos_app.frames import check_columns, small_arrow_batches
 from tfos_app.session import collect, resolve
 from tfos_app.storage.settings import carried
 from tfos_app.task_errors import unmarking_errors
@@ -56,7 +56,8 @@ def write_tfrecords(
         return
     with StagedOutput(uri, save_mode) as output, unmarking_errors():
         task = carried(partial(tasks.write_task, writer, output, df.columns))
-        reports = collect(writable.mapInArrow(task, tasks.REPORT_SCHEMA))
+        with small_arrow_batches(df.sparkSession):
+            reports = collect(writable.mapInArrow(task, tasks.REPORT_SCHEMA))
         output.commit([pickle.loads(row.report) for row in reports])
 
 

@@ -29,13 +29,13 @@ class Alone:
         return rows
 
 
-def connect_workers(runtime: Runtime) -> Transport:
+def connect_workers(runtime: Runtime, has_own_core: bool) -> Transport:
     workers = workers_of(runtime.cluster)
     if len(workers) == 1:
         return Alone()
     memory = None
     if all(may_share(runtime, workers[0], worker) for worker in workers):
-        memory = shared_memory.attach(runtime.link, runtime.rank, len(workers))
+        memory = shared_memory.attach(runtime.link, runtime.rank, len(workers), has_own_core)
     return memory or Collective([runtime.endpoints[worker] for worker in workers], runtime.rank)
 
 
@@ -55,6 +55,10 @@ class AllReduce:
         # Rows of an embedding are joined, not summed: Adam treats a dense gradient differently.
         joined = [self.transport.gather(part) for part in sparse]
         return [flat if flat.shape[0] == 0 else self.transport.sum(flat), *joined]
+
+    def tracing(self) -> contextlib.AbstractContextManager[None]:
+        """Around the tracing of a step."""
+        return contextlib.nullcontext()
 
     def publish(self) -> None:
         """Makes the chief's weights and optimizer state the current ones."""

@@ -12,6 +12,7 @@ from tfos_app.errors import SpecError
 from tfos_app.feed.columns import Batch
 from tfos_app.training import losses
 from tfos_app.training.inputs import Inputs, signature
+from tfos_app.training.lookups import marking_tables
 from tfos_app.training.updates import Update, intercepting
 
 _AUTO_JIT = "_tfos_auto_jit"
@@ -84,6 +85,7 @@ def examine(model: Any, inputs: Inputs, sample: Batch) -> Anatomy:
         with (
             intercepting(model, lambda update, _: updates.append(update)),
             losses.corrected(tf.constant(1.0), total, is_stock),
+            marking_tables(model),
         ):
             logs = step(inputs(columns))
         assigned = _assigned(tf.compat.v1.get_default_graph(), model.trainable_weights)

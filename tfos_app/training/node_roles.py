@@ -13,6 +13,7 @@ from tfos_app.runs.checkpoints import Checkpoints
 from tfos_app.runs.lease import check_held
 from tfos_app.training import ps_client, ps_server
 from tfos_app.training.all_reduce import AllReduce, Alone, Transport, connect_workers
+from tfos_app.training.cores import take_own_cores
 from tfos_app.training.curves import write_evaluation
 from tfos_app.training.export import custom_objects, export
 from tfos_app.training.fingerprint import require_same
@@ -29,7 +30,9 @@ _EVALUATOR_POLL_S = 0.5
 
 def play_role(function: FitFunction, runtime: Runtime) -> object:
     tf.config.threading.set_inter_op_parallelism_threads(_pool_size(runtime))
-    transport = connect_workers(runtime) if function.sync and runtime.node.is_worker else Alone()
+    has_own_core = take_own_cores(runtime)
+    is_summing = function.sync and runtime.node.is_worker
+    transport = connect_workers(runtime, has_own_core) if is_summing else Alone()
     setup = set_up(load_function(function.pickled_recipe), runtime)
     if runtime.node.is_worker:
         return _work(setup, transport)

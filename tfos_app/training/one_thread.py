@@ -14,6 +14,8 @@ from tensorflow.python.ops import control_flow_util_v2
 
 _EXECUTOR = "SINGLE_THREADED_EXECUTOR"
 _LOW_LEVEL_CONTROL_FLOW = {"Switch", "Merge", "Enter", "Exit", "NextIteration"}
+# A branch runs on the pool, whose only thread this executor would keep waiting for it.
+_BRANCHES = {"If", "StatelessIf", "Case", "StatelessCase"}
 
 
 class GraphFunction:
@@ -47,10 +49,10 @@ def _has_one_core() -> bool:
 
 
 def _needs_usual_executor(function: Any) -> bool:
-    """A `tf.function` that was traced earlier keeps branches that only that executor runs."""
+    """A `tf.function` that was traced earlier keeps loops that only that executor runs."""
     graph = function.graph.as_graph_def()
     nodes = [*graph.node, *(node for inner in graph.library.function for node in inner.node_def)]
     return any(
-        node.op in _LOW_LEVEL_CONTROL_FLOW or node.attr["_lower_using_switch_merge"].b
+        node.op in _LOW_LEVEL_CONTROL_FLOW | _BRANCHES or node.attr["_lower_using_switch_merge"].b
         for node in nodes
     )

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import tensorflow as tf
@@ -10,6 +11,7 @@ from tfos_app.node.runtime import Runtime
 from tfos_app.topology import ps_of
 from tfos_app.training import ps_placement as placement
 from tfos_app.training.all_reduce import AllReduce, Transport
+from tfos_app.training.lookups import fetching_rows
 from tfos_app.training.mailbox import Mailbox, call_all
 from tfos_app.training.ps_server import Announcement
 from tfos_app.training.rpc_pieces import Client
@@ -73,6 +75,22 @@ class ParameterServers(AllReduce):
                     FOR_PEERS.around([], lambda: self._fetch(f"pull{index}", wanted))
 
         return push_sum if self._sync else push
+
+    def tracing(self) -> contextlib.AbstractContextManager[None]:
+        homes = {
+            id(table): (table, server, f"rows{index}-{number}")
+            for server, shard in enumerate(self._shards)
+            for index, part in shard.items()
+            for number, table in enumerate(part.sparse)
+        }
+
+        def fetch(table: Any, ids: Any) -> Any:
+            _, server, method = homes[id(table)]
+            rows = tf.TensorSpec([None, *table.shape[1:]], table.dtype)
+            call = partial(self._clients[server].call, method, [ids], [rows])
+            return FOR_PEERS.around([ids], lambda: call()()[0])
+
+        return fetching_rows([table for table, _, _ in homes.values()], fetch)
 
     def publish(self) -> None:
         self._link.gather(None)

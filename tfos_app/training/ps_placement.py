@@ -7,6 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tfos_app.training.lookups import readers_of
 from tfos_app.training.updates import Update, size_of
 
 
@@ -39,8 +40,16 @@ def need_one_place(updates: Sequence[Update]) -> bool:
 
 
 def returned(part: Update) -> list[Any]:
-    """What a worker needs after an update: the weights, and scalars such as the loss scale."""
-    return [*part.variables, *(v for v in part.optimizer.variables if not len(v.shape))]
+    """What a worker needs after an update: the weights, and scalars such as the loss scale.
+
+    It asks for an embedding's rows when it looks them up.
+    """
+    whole = [variable for variable in part.variables if not is_looked_up(part, variable)]
+    return [*whole, *(v for v in part.optimizer.variables if not len(v.shape))]
+
+
+def is_looked_up(part: Update, variable: Any) -> bool:
+    return any(variable is table for table in part.sparse) and bool(readers_of(variable))
 
 
 def mailbox_specs(part: Update) -> list[Any] | None:

@@ -20,6 +20,9 @@ from tfos_app.training.state import ModelState
 from tfos_app.training.updates import Packed, Update
 
 _MAILBOXES_PER_WORKER = 2
+# Each level of an optimizer's nested branches holds a thread.
+_FOR_BRANCHES = 2
+_IDS = tf.TensorSpec([None], tf.int64)
 # Many updates of one moving average at once would overshoot.
 _MOST_OVERLAPPING = 4
 
@@ -34,7 +37,7 @@ class Announcement:
 
 def pool_size(runtime: Runtime) -> int:
     """Each mailbox keeps one of TensorFlow's threads waiting, and the RPC server needs its own."""
-    return _MAILBOXES_PER_WORKER * len(_neighbours(runtime)) + max(2, runtime.cores)
+    return _MAILBOXES_PER_WORKER * len(_neighbours(runtime)) + max(2, runtime.cores) + _FOR_BRANCHES
 
 
 def serve(runtime: Runtime, state: ModelState, updates: Sequence[Update], xla: bool) -> None:
@@ -47,6 +50,8 @@ def serve(runtime: Runtime, state: ModelState, updates: Sequence[Update], xla: b
         # The trace shows which of the optimizer's variables go with this ps's weights.
         touched.update(map(id, server.register(f"push{index}", push, part.signature()).variables))
         server.register(f"pull{index}", partial(placement.read, placement.returned(part)))
+        for number, table in enumerate(part.sparse):
+            server.register(f"rows{index}-{number}", partial(_rows, table), [_IDS])
         if index < _MAILBOXES_PER_WORKER:
             for rank, address in _offer_mailboxes(runtime, part, push).items():
                 announcement.mailboxes[rank, index] = address
@@ -89,6 +94,10 @@ def _may_overlap(optimizer: Any) -> bool:
 
 def _neighbours(runtime: Runtime) -> list[Node]:
     return [each for each in workers_of(runtime.cluster) if may_share(runtime, runtime.node, each)]
+
+
+def _rows(table: Any, ids: Any) -> list[Any]:
+    return [table.value.sparse_read(ids)]
 
 
 def _push(part: Update, apply: Callable[[Packed], None], *packed: Any) -> list[Any]:

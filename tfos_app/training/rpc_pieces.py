@@ -1,16 +1,18 @@
 """Calls of any size over TensorFlow's RPC operations, which refuse a message above 4 MB.
 
 Tensors are serialized and cut up. The first piece travels with the call or with its answer, and
-the others through a table on the server. A sender has one call in flight to a server at a time.
+the others through a table on the server, under keys that belong to that place in the graph.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 _PIECE_BYTES = 3 << 20
-_KEYS_PER_SENDER = 1 << 20
+_KEYS_PER_CALL = 1 << 20
+_KEYS_PER_SENDER = 1 << 40
 _KEY, _PIECE = tf.TensorSpec([], tf.int64), tf.TensorSpec([], tf.string)
 _LENGTHS = tf.TensorSpec([None], tf.int32)
 
@@ -54,13 +56,13 @@ class Server:
 class Client:
     def __init__(self, endpoint: str, sender: int) -> None:
         self._client = tf.distribute.experimental.rpc.Client.create("grpc", endpoint, endpoint)
-        self._base = sender * _KEYS_PER_SENDER
+        self._bases = itertools.count(sender * _KEYS_PER_SENDER, _KEYS_PER_CALL)
 
     def call(
         self, name: str, arguments: Sequence[Any], specs: Sequence[Any]
     ) -> Callable[[], list[Any]]:
         """In a graph: starts the call, and returns what waits for its answer."""
-        base = tf.constant(self._base, tf.int64)
+        base = tf.constant(next(self._bases), tf.int64)
         lengths, pieces = _cut(arguments)
         with tf.control_dependencies([self._each("put", _later_keys(base, lengths), pieces[1:])]):
             pending = self._client.call(name, [base, lengths, pieces[0]], [_LENGTHS, _PIECE])

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from tfos_app.feed.columns import Array, aligned_empty
 from tfos_app.node.link import Link
+from tfos_app.training.graph_sum import GraphSum, writes_in_place
 from tfos_app.training.regions import Region
 from tfos_app.training.waits import FOR_PEERS
 
@@ -27,14 +28,19 @@ class SharedMemory:
     caught up. No worker gets two rounds ahead, so a slot is never rewritten while it is read.
     """
 
-    def __init__(self, memory: memoryview, rank: int, workers: int) -> None:
-        self._rank, self._round = rank, 0
-        self._counters = memory[: workers * _COUNTER_BYTES].cast("q")
+    def __init__(self, memory: memoryview, rank: int, workers: int, may_spin: bool) -> None:
+        self._rank = rank
+        self._counters = memory[: _header_bytes(workers)].cast("q")
         self._places = [n * _COUNTER_BYTES // 8 for n in range(workers)]
-        slots = np.frombuffer(memory, np.uint8, offset=workers * _COUNTER_BYTES)
-        self._slots = slots.reshape(2, workers, _SLOT_BYTES)
+        slots = np.frombuffer(memory, np.uint8, offset=_header_bytes(workers))
+        half = workers * _SLOT_BYTES
+        self._slots = slots[: 2 * half].reshape(2, workers, _SLOT_BYTES)
+        counters = np.frombuffer(self._counters, np.int64)
+        self._in_graph = GraphSum(counters, self._places, slots, half, rank) if may_spin else None
 
     def sum(self, flat: Any) -> Any:
+        if self._in_graph and flat.shape[0] * flat.dtype.size <= _SLOT_BYTES:
+            return self._in_graph(flat, self._await_all)
         return tf.ensure_shape(_in_python(self._sum, flat), flat.shape)
 
     def gather(self, rows: Any) -> Any:
@@ -64,38 +70,46 @@ class SharedMemory:
 
     def _swap(self, piece: Array) -> Array:
         """Everyone's piece, valid until the next call."""
-        self._round += 1
-        slots = self._slots[self._round & 1, :, : piece.nbytes].view(piece.dtype)
+        own = self._places[self._rank]
+        slots = self._slots[(self._counters[own] + 1) & 1, :, : piece.nbytes].view(piece.dtype)
         slots[self._rank] = piece
-        self._counters[self._places[self._rank]] = self._round
-        for place in self._places:
-            if self._counters[place] < self._round:
-                self._await(place)
+        self._counters[own] += 1
+        began = time.perf_counter()
+        self._await_all()
+        FOR_PEERS.seconds += time.perf_counter() - began
         return slots
 
-    def _await(self, place: int) -> None:
+    def _await_all(self) -> None:
         # A dead peer needs no check here: the controller sees it, and ends this process.
-        began = time.perf_counter()
-        while self._counters[place] < self._round:
-            waited = time.perf_counter() - began
-            if waited < _SPIN_S:
-                os.sched_yield()  # hands over the core, if the peer shares it
-            else:
-                time.sleep(min(waited / 20, _LONGEST_NAP_S))
-        FOR_PEERS.seconds += time.perf_counter() - began
+        began, turn = time.perf_counter(), self._counters[self._places[self._rank]]
+        for place in self._places:
+            while self._counters[place] < turn:
+                waited = time.perf_counter() - began
+                if waited < _SPIN_S:
+                    os.sched_yield()  # hands over the core, if the peer shares it
+                else:
+                    time.sleep(min(waited / 20, _LONGEST_NAP_S))
 
 
-def attach(link: Link, rank: int, workers: int) -> SharedMemory | None:
+def attach(link: Link, rank: int, workers: int, has_own_core: bool) -> SharedMemory | None:
     """None, on every worker alike, unless all of them can map the chief's region."""
     # The counters rely on x86 keeping stores in order.
     if platform.machine() != "x86_64":
         return None
-    size = workers * (_COUNTER_BYTES + 2 * _SLOT_BYTES)
+    size = _header_bytes(workers) + (2 * workers + 1) * _SLOT_BYTES
     region = link.gather(Region.create(size) if rank == 0 else None)[0]
     memory = region.attach() if region else None
-    if all(link.gather(memory is not None)) and memory is not None:
-        return SharedMemory(memory, rank, workers)
-    return None
+    if not all(link.gather(memory is not None)) or memory is None:
+        return None
+    on_cpu = not tf.config.get_visible_devices("GPU")
+    # The two ways lay the slots out differently, so the workers must agree.
+    may_spin = all(link.gather(has_own_core and on_cpu and writes_in_place()))
+    return SharedMemory(memory, rank, workers, may_spin)
+
+
+def _header_bytes(workers: int) -> int:
+    """A graph would take a small tensor for a constant."""
+    return max(workers, 64) * _COUNTER_BYTES
 
 
 def _in_python(function: Any, tensor: Any) -> Any:

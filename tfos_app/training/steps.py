@@ -62,6 +62,7 @@ def training_step(
             intercepting(model, lambda _, packed: handle(weighted(packed, share))),
             losses.corrected(share, exchange.transport.sum, anatomy.is_stock_step),
             losses.outputs_weighted_by_rows(model, columns),
+            exchange.tracing(),
         ):
             return train_step(inputs(columns))
 

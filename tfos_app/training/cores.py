@@ -1,0 +1,28 @@
+"""Keeping a worker on its own cores, whose caches then keep its weights."""
+
+import contextlib
+import os
+
+import psutil
+
+from tfos_app.node.runtime import Runtime
+from tfos_app.topology import workers_of
+
+
+def take_own_cores(runtime: Runtime) -> bool:
+    """Whether the workers of this host fit its cores. If they fill them, each is pinned.
+
+    With cores to spare, other jobs may be using the very ones that we would pick.
+    """
+    if not (runtime.node.is_worker and hasattr(os, "sched_getaffinity")):
+        return False
+    hosts = {node: endpoint.rpartition(":")[0] for node, endpoint in runtime.endpoints.items()}
+    here = [node for node in workers_of(runtime.cluster) if hosts[node] == hosts[runtime.node]]
+    usable = sorted(os.sched_getaffinity(0))
+    if len(here) * runtime.cores == len(usable):
+        first = here.index(runtime.node) * runtime.cores
+        # Affinity belongs to a thread, and importing TensorFlow has already started some.
+        for thread in psutil.Process().threads():
+            with contextlib.suppress(OSError):
+                os.sched_setaffinity(thread.id, usable[first : first + runtime.cores])
+    return len(here) * runtime.cores <= len(usable)
