@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import machine, peers, processes, report
+from benchmarks import machine, peers, plot, processes, report
 from benchmarks.runner import Runner
 from benchmarks.suites import SUITES, Contender, Suite
 from benchmarks.trial import BUILD
@@ -30,6 +30,7 @@ def parser() -> argparse.ArgumentParser:
     add("--runs", type=positive, default=3, help="runs of each contender (default: %(default)s)")
     add("--only", metavar="NAME,...", help=f"run only these ({names})")
     add("--json", type=Path, metavar="FILE", help="also write every run's figures here")
+    add("--plot", type=Path, metavar="FILE", help="also draw the ratios here")
     add("--deadline", type=positive, default=600, metavar="SECONDS", help="for each run")
     return parser
 
@@ -74,6 +75,8 @@ def benchmark(args: argparse.Namespace, suite: Suite, contenders: list[Contender
     print(report.markdown(suite, results, facts))
     if args.json:
         args.json.write_text(report.as_json(suite, results, facts) + "\n")
+    if args.plot:
+        plot.draw(suite, results, args.plot)
     return 1 if results.failures else 0
 
 

@@ -71,6 +71,7 @@ def _start(python: Path, entry: str, folder: Path, temporary: str) -> subprocess
 def _environment(python: Path, folder: Path, temporary: str) -> dict[str, str]:
     return {key: value for key, value in os.environ.items() if key not in FOREIGN} | {
         "CUDA_VISIBLE_DEVICES": "",
+        "PATH": f"{python.parent}{os.pathsep}{os.environ['PATH']}",
         "PYSPARK_DRIVER_PYTHON": str(python),
         "PYSPARK_PYTHON": str(python),
         "PYTHONPATH": str(ROOT),

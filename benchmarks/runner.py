@@ -54,6 +54,8 @@ class Runner:
 
     def _run(self, contender: Contender, entry: str, **options: Any) -> Any:
         python = peers.PYTHON if contender.peer else Path(sys.executable)
-        job = Job(self.data, self.folder / "records", self.folder, contender.epochs)
+        job = Job(
+            self.data, self.folder / "records", self.folder, contender.epochs, contender.network
+        )
         entry = f"benchmarks.contenders.{entry}"
         return processes.run(python, entry, job, self.deadline_s, **options)

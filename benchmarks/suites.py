@@ -16,6 +16,7 @@ class Contender:
     epochs: int  # enough for a few seconds of steady state
     peer: bool = False  # runs in the peers' environment
     needs: tuple[str, ...] = ()  # entries that write its input, run once and untimed
+    network: str = "dense"
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Ratio:
     over: str
     at_least: float | None = None
     at_most: float | None = None
+    title: str = ""  # for the plot
 
 
 @dataclass(frozen=True)
@@ -50,55 +52,63 @@ def rate(work: str) -> Figure:
 
 ROWS = Figure("rows/s", lambda outcome: outcome.rows_per_s)
 UPDATES = Figure("updates/s", lambda outcome: outcome.updates_per_s)
-ROW_TIME = Figure("µs/row", lambda outcome: 1e6 / outcome.rows_per_s, decimals=2)
+ROW_TIME = Figure(
+    "µs/row", lambda outcome: outcome.rows_per_s and 1e6 / outcome.rows_per_s, decimals=2
+)
 CALL_TIME = Figure("whole call (s)", lambda outcome: outcome.call_s, decimals=1)
+FIRST_PASS = rate("first pass")
 NODE_MEMORY = Figure("node peak (MiB)", lambda outcome: outcome.peak_bytes["node"] / MIB)
 AGENT_MEMORY = Figure("agent peak (MiB)", lambda outcome: outcome.peak_bytes["agent"] / MIB)
 
 RECORDS = ("ours:write_records",)
 ENLARGED_RECORDS = (*RECORDS, "ours:write_enlarged_records")
 
+
+def peer(name: str, label: str, entry: str, epochs: int) -> Contender:
+    return Contender(name, label, entry, epochs, peer=True)
+
+
+def ours(name: str, label: str, entry: str, epochs: int, network: str = "dense") -> Contender:
+    return Contender(name, f"tfos-app, {label}", f"ours:{entry}", epochs, False, RECORDS, network)
+
+
+FEED, MIRRORED, CONV = "tensorflowonspark_feed", "tf_keras_mirrored", "convolutional"
+JOB_EPOCHS = 6
+
+# Each of ours runs next to its peers.
 PEERS = Suite(
     contenders=(
-        Contender(
-            "tensorflowonspark",
-            "tensorflowonspark, Spark feed",
-            "tensorflowonspark_feed:row_by_row",
-            epochs=2,
-            peer=True,
-        ),
-        Contender(
-            "tensorflowonspark-packed",
-            "tensorflowonspark, Spark feed of ready-made batches",
-            "tensorflowonspark_feed:packed",
-            epochs=3,
-            peer=True,
-        ),
-        Contender(
-            "tf-keras",
-            "tuned tf_keras, MultiWorkerMirroredStrategy",
-            "tf_keras_mirrored:measure",
-            epochs=4,
-            peer=True,
-        ),
-        Contender("keras", "one Keras 3 process", "keras_one_process:measure", epochs=31),
-        Contender("sync", "tfos-app, synchronous", "ours:synchronous", epochs=61, needs=RECORDS),
-        Contender(
-            "tf-keras-ps",
-            "tf_keras, ParameterServerStrategy",
-            "tf_keras_ps:measure",
-            epochs=3,
-            peer=True,
-        ),
-        Contender("async", "tfos-app, asynchronous", "ours:asynchronous", epochs=21, needs=RECORDS),
+        ours("job", "spark-submit", "submitted", JOB_EPOCHS),
+        peer("tensorflowonspark", "tensorflowonspark, Spark feed", f"{FEED}:submitted", JOB_EPOCHS),
+        peer("packed", "tensorflowonspark, fed ready-made batches", f"{FEED}:packed", 2),
+        peer("tf-keras", "tf_keras, MultiWorkerMirroredStrategy", f"{MIRRORED}:measure", 3),
+        ours("sync", "synchronous", "synchronous", 61),
+        Contender("keras", "one Keras 3 process", "keras_one_process:measure", epochs=16),
+        Contender("limit", "two processes, no exchange", "no_exchange:measure", epochs=21),
+        peer("tf-keras-hosts", "tf_keras, two hosts", f"{MIRRORED}:across_hosts", 3),
+        ours("hosts", "two hosts", "across_hosts", 9),
+        peer("tf-keras-ps", "tf_keras, ParameterServerStrategy", "tf_keras_ps:measure", 3),
+        ours("async", "asynchronous", "asynchronous", 16),
+        Contender("limit-conv", f"no exchange, {CONV}", "no_exchange:measure", 4, network=CONV),
+        ours("conv", CONV, "synchronous", 4, CONV),
+        Contender("embedding", "tfos-app, table of 100,000 rows", "embedding:small", epochs=3),
+        Contender("embedding-large", "tfos-app, table of 1,000,000 rows", "embedding:large", 3),
+        peer("their-feed", "tensorflowonspark's feed alone", f"{FEED}:feed_alone", 1),
+        ours("feed", "into the spool", "feed_alone", 3),
     ),
-    figures=(ROWS, UPDATES),
+    figures=(ROWS, UPDATES, CALL_TIME, FIRST_PASS),
     ratios=(
-        Ratio(ROWS, "sync", "tensorflowonspark", at_least=25),
-        Ratio(ROWS, "sync", "tensorflowonspark-packed"),
-        Ratio(ROWS, "sync", "tf-keras", at_least=4),
-        Ratio(ROWS, "sync", "keras", at_least=0.8),
-        Ratio(UPDATES, "async", "tf-keras-ps", at_least=4),
+        Ratio(ROWS, "sync", "tensorflowonspark", 40, title="Synchronous / tensorflowonspark"),
+        Ratio(ROWS, "sync", "packed"),
+        Ratio(ROWS, "sync", "tf-keras", 6, title="Synchronous / tf_keras"),
+        Ratio(ROWS, "sync", "keras", 1.2, title="Synchronous / one Keras 3 process"),
+        Ratio(ROWS, "sync", "limit", 0.6, title="Synchronous / no exchange"),
+        Ratio(ROWS, "hosts", "tf-keras-hosts", 2, title="Two hosts / tf_keras"),
+        Ratio(UPDATES, "async", "tf-keras-ps", 5, title="Asynchronous / tf_keras"),
+        Ratio(ROWS, "conv", "limit-conv", 0.9, title="Convolutional / no exchange"),
+        Ratio(ROW_TIME, "embedding-large", "embedding", at_most=1.3, title="Large / small table"),
+        Ratio(CALL_TIME, "tensorflowonspark", "job", 3, title="Whole job / tensorflowonspark"),
+        Ratio(FIRST_PASS, "feed", "their-feed", 30, title="First pass / tensorflowonspark"),
     ),
 )
 

@@ -15,6 +15,7 @@ ROOT = Path(__file__).resolve().parent.parent
 BUILD = ROOT / ".build"
 WORKERS = 2
 BATCH_SIZE = 200  # rows behind one weight update, over all the workers that share it
+GOOD_ENOUGH = 0.965  # the accuracy that a whole job must reach
 COPIES = 10  # of MNIST in the enlarged data set
 
 
@@ -24,6 +25,7 @@ class Job:
     records: Path  # the TFRecords made from them
     scratch: Path  # an empty folder on local disk, removed after the trial
     epochs: int
+    network: str = "dense"
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,12 @@ class Outcome:
     @property
     def updates_per_s(self) -> float | None:
         return self.rows_per_s and self.rows_per_s / BATCH_SIZE
+
+
+def good_enough(outcome: Outcome) -> Outcome:
+    if outcome.accuracy < GOOD_ENOUGH:
+        raise RuntimeError(f"the model reached {outcome.accuracy:.2%}, not {GOOD_ENOUGH:.1%}")
+    return outcome
 
 
 def save(value: Any, path: Path) -> None:

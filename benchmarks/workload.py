@@ -4,6 +4,8 @@
 """
 
 import gzip
+import subprocess
+import sys
 import time
 from pathlib import Path
 from types import ModuleType
@@ -25,15 +27,18 @@ def _read_idx(path: Path, header_bytes: int) -> np.ndarray:
     return np.frombuffer(gzip.decompress(path.read_bytes()), np.uint8, offset=header_bytes)
 
 
-def build_model(keras: ModuleType, optimizer: Any = "adam", **compile_options: Any) -> Any:
-    model = keras.Sequential(
-        [
-            keras.Input((PIXELS,)),
-            keras.layers.Rescaling(1 / 255),
-            keras.layers.Dense(100, "relu"),
-            keras.layers.Dense(10, "softmax"),
-        ]
-    )
+def build_model(
+    keras: ModuleType, optimizer: Any = "adam", network: str = "dense", **compile_options: Any
+) -> Any:
+    layers = keras.layers
+    hidden = [layers.Dense(100, "relu")]
+    if network == "convolutional":
+        hidden = [layers.Reshape((28, 28, 1))]
+        for filters in (8, 16):
+            hidden += [layers.Conv2D(filters, 3, activation="relu"), layers.MaxPooling2D()]
+        hidden += [layers.Flatten()]
+    ends = keras.Input((PIXELS,)), layers.Rescaling(1 / 255), layers.Dense(10, "softmax")
+    model = keras.Sequential([*ends[:2], *hidden, ends[2]])
     model.compile(
         optimizer, "sparse_categorical_crossentropy", metrics=["accuracy"], **compile_options
     )
@@ -64,3 +69,11 @@ def accuracy(model: Any, data: Path) -> float:
     images, labels = read_mnist(data, "t10k")
     scores = model(images.astype(np.float32), training=False)
     return float(np.mean(np.argmax(scores, axis=1) == labels))
+
+
+def seconds_to_save(model: Path, *words: object) -> float:
+    """From the start of `spark-submit` with these words until it has written `model`."""
+    began = time.time()
+    scripts = Path(sys.executable).parent
+    subprocess.run([scripts / "spark-submit", *map(str, words)], check=True)
+    return model.stat().st_mtime - began

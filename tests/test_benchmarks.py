@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from benchmarks import memory, report
+from benchmarks import controller, memory, plot, report
 from benchmarks.__main__ import names_in, parser, select
 from benchmarks.results import Results
 from benchmarks.suites import MIB, PEERS, ROWS, SCALE, SUITES
@@ -47,13 +47,24 @@ def test_one_run_that_did_not_learn_fails_the_contender(accuracy):
 
 
 def test_the_report_judges_each_ratio():
-    rates = {"sync": [90_000, 100_000, 110_000], "tensorflowonspark": [4000], "tf-keras": [26_000]}
+    rates = {"sync": [90_000, 100_000, 110_000], "tensorflowonspark": [2500], "tf-keras": [26_000]}
     text = report.markdown(PEERS, results_of(rates), {"Hardware": "two cores"})
-    assert "| tfos-app, synchronous | 100,000 | 500 | 97.0 | 20% | 3 |" in text
-    assert "| 25.00 | at least 25 | met |" in text
-    assert "| 3.85 | at least 4 | NOT MET |" in text
-    assert "| not measured | at least 0.8 |  |" in text
+    assert "| tfos-app, synchronous | 100,000 | 500 |  |  | 97.0 | 20% | 3 |" in text
+    assert "| 40.00 | at least 40 | met |" in text
+    assert "| 3.85 | at least 6 | NOT MET |" in text
+    assert "| not measured | at least 1.2 |  |" in text
     assert text.endswith("- Hardware: two cores")
+
+
+def test_the_plot_has_the_ratios_that_were_measured(tmp_path):
+    plot.draw(PEERS, results_of({"sync": [100], "keras": [50]}), tmp_path / "plot.svg")
+    picture = (tmp_path / "plot.svg").read_text()
+    assert "2 for 1.2" in picture and "tf_keras" not in picture
+
+
+def test_simulated_nodes_meet_through_the_real_controller(capsys):
+    controller.main(20)
+    assert capsys.readouterr().out.startswith("20 nodes: formed in")
 
 
 def test_scale_targets_are_upper_bounds():
@@ -93,7 +104,7 @@ def test_only_workers_count_as_sampled_nodes():
 
 
 def test_only_selects_by_name():
-    assert [contender.name for contender in select(PEERS, "sync,keras")] == ["keras", "sync"]
+    assert [contender.name for contender in select(PEERS, "sync,keras")] == ["sync", "keras"]
     with pytest.raises(ValueError, match="no contender 'torch'; choose from"):
         select(PEERS, "sync,torch")
 

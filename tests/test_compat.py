@@ -3,14 +3,17 @@
 import json
 import os
 import stat
+import sys
 import time
 import urllib.request
 from itertools import chain
+from pathlib import Path
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from pyspark import SparkFiles
 from pyspark.sql import Row
 from pyspark.streaming import StreamingContext
 
@@ -106,6 +109,7 @@ def test_terminate_ends_a_stream_and_any_number_of_epochs(sc, tmp_path):
         feed = TFNode.DataFeed(ctx.mgr, input_mapping={"b": "second", "a": "first"})
         (tmp_path / "batch").write_text(json.dumps(feed.next_batch(2)))
         feed.terminate()
+        sys.exit(0)
 
     rows = sc.parallelize([(1, 2), (3, 4), (5, 6)], 1)
     cluster = TFCluster.run(sc, brief, None, 1, 0, input_mode=SPARK)
@@ -145,14 +149,20 @@ def test_roles_tensorboard_and_nodes_that_never_return(sc, tmp_path):
 
 
 @pytest.mark.full
-def test_parallel_instances_in_waves(sc, tmp_path):
+def test_parallel_instances_in_waves_see_broadcasts_and_added_files(sc, tmp_path):
     def instance(args, ctx):
         (tmp_path / f"rows-{ctx.worker_num}").write_text(
-            json.dumps([ctx.num_workers, "TF_CONFIG" in os.environ])
+            json.dumps([ctx.num_workers, "TF_CONFIG" in os.environ, shared.value, added()])
         )
 
+    def added():
+        return Path(SparkFiles.get("added.txt")).read_text()
+
+    shared = sc.broadcast("broadcast")
+    (tmp_path / "added.txt").write_text("file")
+    sc.addFile(str(tmp_path / "added.txt"))
     assert TFParallel.run(sc, instance, None, 3, use_barrier=False) is None
-    assert recorded(tmp_path) == [[3, False]] * 3
+    assert recorded(tmp_path) == [[3, False, "broadcast", "file"]] * 3
 
 
 @pytest.mark.full

@@ -52,6 +52,7 @@ def read_csv(tmp_path, content, **options):
         CLEAN.replace("\n", "\r").encode("utf-16"),
         gzip.compress(CLEAN.encode()),
         "Prices of 2026\n\n" + CLEAN,
+        "Prices;Q1;\n" + SEMICOLONS,
         "Prices;;\n;;\n" + SEMICOLONS + ";;\n  \n",
         CLEAN.replace("\n", ",\n\n"),
         'id, name, price\n 1, "Åsa, B", 1.5 \n2, , 20\n3, c, N/A',
@@ -99,10 +100,10 @@ def test_bad_csv_names_the_cause(tmp_path, content, cause):
 
 
 def test_codes_stay_text_and_an_index_gets_a_name(tmp_path):
-    content = f",zip,long,ok\n0,01234,{2**63},TRUE\n1,98765,1,false\n"
+    content = f",zip,long,ok,id\n0,01234,{2**63},TRUE,{2**53 + 1}.0\n1,98765,1,false,\n"
     assert read_csv(tmp_path, content) == [
-        {"_1": 0, "zip": "01234", "long": str(2**63), "ok": True},
-        {"_1": 1, "zip": "98765", "long": "1", "ok": False},
+        {"_1": 0, "zip": "01234", "long": str(2**63), "ok": True, "id": 2**53 + 1},
+        {"_1": 1, "zip": "98765", "long": "1", "ok": False, "id": None},
     ]
 
 
@@ -163,13 +164,13 @@ def test_idx_with_labels(tmp_path):
 
 
 def test_images_by_class(tmp_path):
-    files = {"dog/1.PNG": PNG, "cat/more/2.jpg": b"\xff\xd8\xff", "cat/Thumbs.db": b"x"}
+    files = {"dog/_1.PNG": PNG, "cat/more/2.jpg": b"\xff\xd8\xff", "cat/Thumbs.db": b"x"}
     source = folder(tmp_path / "in", files | {"cat/._2.jpg": b"x"})
     printed = tfos("convert", source, tmp_path / "out")
     assert "0=cat, 1=dog" in printed and "cat/Thumbs.db" in printed
     assert rows(f"{tmp_path}/out") == [
         {"class": [b"cat"], "image": [b"\xff\xd8\xff"], "label": [0], "path": [b"cat/more/2.jpg"]},
-        {"class": [b"dog"], "image": [PNG], "label": [1], "path": [b"dog/1.PNG"]},
+        {"class": [b"dog"], "image": [PNG], "label": [1], "path": [b"dog/_1.PNG"]},
     ]
 
 
@@ -177,6 +178,7 @@ def test_images_by_class(tmp_path):
     ("files", "cause"),
     [
         ({"a/1.png": PNG, "b/2.png": b"<html>"}, "2.png is no image"),
+        ({"a/1.png": PNG, "b/2.png": b""}, "2.png is no image"),
         ({"1.png": PNG}, "in no class"),
         ({"train/a/1.png": PNG, "val/a/1.png": PNG}, "seem to hold the classes"),
     ],

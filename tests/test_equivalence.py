@@ -6,11 +6,13 @@ import os
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras import layers
 
 import tfos_app as tfos
 from tests import models
 from tests.models import as_rdd, assert_equals_keras, table
+from tests.sessions import session
 
 full = pytest.mark.full
 CLASSIFY = {"x": "features", "y": "label"}
@@ -44,6 +46,18 @@ def test_fewer_rows_than_workers(spark, tmp_path, cluster):
         sync=True,
         epochs=3,
         batch_size=4,
+        **models.EVERYTHING,
+    )
+
+
+@full
+@pytest.mark.extra
+def test_sixteen_nodes(tmp_path):
+    assert_equals_keras(
+        *(session("local[14]"), tmp_path, models.everything, table(100), tfos.Cluster(14, ps=2)),
+        sync=True,
+        epochs=2,
+        batch_size=20,
         **models.EVERYTHING,
     )
 
@@ -164,6 +178,8 @@ def test_a_custom_step_with_two_optimizers(spark, tmp_path, cluster):
 @pytest.mark.parametrize("ps", [0, 2])
 def test_an_optimizer_that_branches_and_needs_all_its_weights(spark, tmp_path, caplog, ps):
     def build():
+        if "TF_CONFIG" in os.environ and ps:
+            tf.config.experimental.enable_op_determinism()
         options = {"global_clipnorm": 0.2, "use_ema": True, "gradient_accumulation_steps": 2}
         inner = keras.optimizers.AdamW(0.02, **options)
         loss = keras.losses.SparseCategoricalCrossentropy(reduction="mean_with_sample_weight")

@@ -42,7 +42,7 @@ def dense(units, activation, loss):
         (1, "binary_crossentropy", [0.8], {"probabilityCol": [0.2, 0.8], "predictionCol": 1}),
         (
             1,
-            keras.losses.BinaryCrossentropy(from_logits=True),
+            {"out": keras.losses.BinaryCrossentropy(from_logits=True)},
             [-np.log(3)],
             {"probabilityCol": [0.75, 0.25], "predictionCol": 0},
         ),

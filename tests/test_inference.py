@@ -11,6 +11,7 @@ from pyspark.ml.linalg import Vectors
 import tfos_app as tfos
 from tests import models
 from tests.test_formats_files import parquet
+from tfos_app.runs.model_file import Preprocess, attach_preprocess
 
 
 @pytest.fixture(scope="module")
@@ -138,6 +139,18 @@ def test_a_custom_model_loads_once_in_each_worker(spark, tmp_path):
     assert [row.prediction for row in scored.collect()] == list(range(0, 24, 2))
     pids = loads.read_text().split()
     assert 1 < len(pids) == len(set(pids)) < 12
+
+
+def test_a_loaded_model_keeps_its_preprocess_and_other_columns_pass_by(spark, tmp_path):
+    def shifted(batch):
+        return {"x": batch["id"] + 10}
+
+    scaling(2).save(file := tmp_path / "model.keras")
+    rows = spark.range(2, numPartitions=1).selectExpr("id", "now() as at", "nullif(id, 0) as gap")
+    given = tfos.predict(file, rows, x="x", preprocess=shifted, output="given")
+    attach_preprocess(file, Preprocess(shifted, ["id"], {}))
+    both = tfos.predict(tfos.load_model(file), given, x="x")
+    assert [(row.given, row.prediction) for row in both.collect()] == [([20], [20]), ([22], [22])]
 
 
 def test_a_stream_follows_the_file(spark, tmp_path):

@@ -1,6 +1,7 @@
 """tfos-app as a user gets it: local[2], default settings and default checkpoints."""
 
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,10 @@ from pyspark.sql import SparkSession
 
 import tfos_app as tfos
 from benchmarks import workload
+from benchmarks.contenders.frames import seconds_of
+from benchmarks.namespaces import on_two_hosts
 from benchmarks.spark import session
-from benchmarks.trial import BATCH_SIZE, COPIES, WORKERS, Job, Outcome
+from benchmarks.trial import BATCH_SIZE, COPIES, ROOT, WORKERS, Job, Outcome, good_enough
 from tfos_app.mnist.writing import convert
 
 MASTER = f"local[{WORKERS}]"
@@ -52,20 +55,65 @@ def from_files(job: Job) -> Outcome:
         return train(job, (job.records / "train").as_uri())
 
 
+def across_hosts(job: Job) -> Outcome:
+    return on_two_hosts(f"{__name__}:joining", job)
+
+
+def joining(job: Job) -> Outcome:
+    return train(job, (job.records / "train").as_uri(), ps=None)
+
+
+def submitted(job: Job) -> Outcome:
+    """The main job, from its TFRecords."""
+    model = job.scratch / "run" / "model.keras"
+    seconds = workload.seconds_to_save(
+        model,
+        *("--master", MASTER, "--conf", "spark.ui.enabled=false", ROOT / "jobs/mnist_spark.py"),
+        *("--images", job.records / "train", "--model", model.parent, "--ps", 0),
+        *("--epochs", job.epochs, "--batch_size", BATCH_SIZE),
+    )
+    accuracy = workload.accuracy(tfos.load_model(model), job.data)
+    return good_enough(Outcome(accuracy=accuracy, call_s=seconds))
+
+
+def feed_alone(job: Job) -> Outcome:
+    """What the rows add to a call whose nodes only count them."""
+    images, labels = workload.read_mnist(job.data)
+    rows = [(image.tobytes(), int(label)) for image, label in zip(images, labels, strict=True)]
+
+    # Made here, so that the nodes need not import this module, and with it Keras.
+    def count_rows(ctx: tfos.Context) -> int:
+        return sum(len(batch["label"]) for batch in ctx.batches(10_000, shuffle=False))
+
+    def call(frame: Any, expected: int) -> None:
+        cluster, folder = tfos.Cluster(WORKERS), job.scratch / "run"
+        counts = tfos.run(count_rows, frame, cluster=cluster, run_dir=folder).values
+        if sum(counts.values()) != expected:
+            raise RuntimeError(f"the workers got {counts} of {expected} rows")
+
+    with session(MASTER) as spark:
+        rdd = spark.sparkContext.parallelize(rows, WORKERS)
+        frame = spark.createDataFrame(rdd, "image binary, label int").cache()
+        call(frame, len(rows))
+        whole_s = seconds_of(partial(call, frame, len(rows)), job.epochs)
+        idle = partial(tfos.run, id, cluster=tfos.Cluster(WORKERS), run_dir=job.scratch / "run")
+        return Outcome(rates={"first pass": len(rows) / (whole_s - seconds_of(idle, job.epochs))})
+
+
 def read(spark: SparkSession, folder: Path) -> Any:
     return tfos.read_tfrecords(spark, folder.as_uri())
 
 
-def train(job: Job, data: Any, ps: int = 0, copies: int = 1) -> Outcome:
+def train(job: Job, data: Any, ps: int | None = 0, copies: int = 1) -> Outcome:
     start = time.monotonic()
     result = tfos.fit(
-        build_model,
+        partial(build_model, job.network),
         data,
         x="image",
         y="label",
         epochs=job.epochs,
         batch_size=BATCH_SIZE,
-        cluster=tfos.Cluster(workers=WORKERS, ps=ps),
+        cluster=None if ps is None else tfos.Cluster(workers=WORKERS, ps=ps),
         run_dir=(job.scratch / "run").as_uri(),
         callbacks=[workload.clock(keras)],
         verbose=False,
@@ -76,5 +124,5 @@ def train(job: Job, data: Any, ps: int = 0, copies: int = 1) -> Outcome:
     return Outcome(result.history["clock"], rows, accuracy, call_s=call_s)
 
 
-def build_model() -> keras.Model:
-    return workload.build_model(keras)
+def build_model(network: str) -> keras.Model:
+    return workload.build_model(keras, network=network)

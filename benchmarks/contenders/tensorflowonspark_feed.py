@@ -5,6 +5,8 @@ import random
 import time
 from argparse import Namespace
 from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,32 @@ MASTER = f"local-cluster[{WORKERS},1,1024]"
 CONF = {"spark.python.daemon.module": loopback.__name__, "spark.locality.wait": "0"}
 
 
+def submitted(job: Job) -> Outcome:
+    """`row_by_row` under spark-submit, which also gives the time to a saved model."""
+    (folder := job.scratch / "submitted").mkdir()
+    trial.save(job, folder / "job")
+    entry = f"{__name__}:row_by_row"
+    seconds = workload.seconds_to_save(job.scratch / "model.h5", trial.__file__, entry, folder)
+    return trial.good_enough(replace(trial.load(folder / "result"), call_s=seconds))
+
+
+def feed_alone(job: Job) -> Outcome:
+    """One pass to nodes that only take their rows."""
+    with started(job, drain, Namespace()) as (cluster, shares):
+        rows = shares.flatMap(list)
+        cluster.train(rows.sample(False, 0.02), 1)
+        began = time.perf_counter()
+        cluster.train(rows, 1)
+        seconds = time.perf_counter() - began
+        return Outcome(rates={"first pass": rows.count() / seconds})
+
+
+def drain(_: Namespace, ctx: Any) -> None:
+    feed = ctx.get_data_feed()
+    while not feed.should_stop():
+        feed.next_batch(BATCH_SIZE // WORKERS)
+
+
 def row_by_row(job: Job) -> Outcome:
     """The feed as documented: an item of the RDD is a row."""
     return measure(job, packed=False)
@@ -33,29 +61,32 @@ def packed(job: Job) -> Outcome:
 
 
 def measure(job: Job, packed: bool) -> Outcome:
+    rows = len(workload.read_mnist(job.data)[1])
+    args = Namespace(job=job, rows=rows, packed=packed, outcome=job.scratch / "outcome")
+    with started(job, node, args) as (cluster, shares):
+        # One partition per worker and epoch, since the feed sleeps up to a second after each.
+        cluster.train(shares.flatMap(shuffled_packs if packed else shuffled), job.epochs)
+        cluster.shutdown(grace_secs=1, timeout=-1)  # ends the feed, and raises a node's error
+        return await_outcome(args.outcome)
+
+
+@contextmanager
+def started(job: Job, function: Any, args: Namespace) -> Iterator[tuple[Any, pyspark.RDD]]:
+    """The cluster, and an RDD that holds a list of rows for each worker."""
     loopback.install()
     os.environ["SPARK_HOME"] = str(Path(pyspark.__file__).parent)
     images, labels = workload.read_mnist(job.data)
     rows = [(image.tobytes(), int(label)) for image, label in zip(images, labels, strict=True)]
-    args = Namespace(job=job, rows=len(rows), packed=packed, outcome=job.scratch / "outcome")
     with session(MASTER, CONF) as spark:
         context = spark.sparkContext
         require_loopback(context)
         # Dealt here, because Spark's own split is uneven and would deadlock the last step.
         shares = context.parallelize([rows[i::WORKERS] for i in range(WORKERS)], WORKERS).cache()
-        cluster = TFCluster.run(
-            context,
-            node,
-            args,
-            num_executors=WORKERS,
-            num_ps=0,
-            input_mode=TFCluster.InputMode.SPARK,
-            master_node="chief",
+        mode = TFCluster.InputMode.SPARK
+        yield (
+            TFCluster.run(context, function, args, WORKERS, 0, False, mode, master_node="chief"),
+            shares,
         )
-        # One partition per worker and epoch, since the feed sleeps up to a second after each.
-        cluster.train(shares.flatMap(shuffled_packs if packed else shuffled), job.epochs)
-        cluster.shutdown(grace_secs=1, timeout=-1)  # ends the feed, and raises a node's error
-        return await_outcome(args.outcome)
 
 
 def require_loopback(context: pyspark.SparkContext) -> None:

@@ -1,6 +1,8 @@
 """`tf_keras` under MultiWorkerMirroredStrategy, with the data in each worker's memory."""
 
+import json
 import multiprocessing
+import os
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -9,6 +11,7 @@ import tensorflow as tf
 import tf_keras
 
 from benchmarks import tf_setup, workload
+from benchmarks.namespaces import on_two_hosts
 from benchmarks.trial import BATCH_SIZE, WORKERS, Job, Outcome
 
 
@@ -19,9 +22,18 @@ def measure(job: Job) -> Outcome:
     return chief
 
 
+def across_hosts(job: Job) -> Outcome:
+    return on_two_hosts(f"{__name__}:own_share", job)
+
+
 def worker(job: Job, cluster: dict[str, list[str]], index: int) -> Outcome:
     tf_setup.pin_to_core(index)
     tf_setup.export_tf_config(cluster, "worker", index)
+    return own_share(job)
+
+
+def own_share(job: Job) -> Outcome:
+    index = json.loads(os.environ["TF_CONFIG"])["task"]["index"]
     images, labels = workload.read_mnist(job.data)
     share = images[index::WORKERS], labels[index::WORKERS]
     return train(job, len(labels), partial(tf_setup.shuffled_batches, *share))
@@ -46,4 +58,6 @@ def train(job: Job, rows: int, batches: Callable[[int], tf.data.Dataset]) -> Out
         tf.distribute.InputOptions(experimental_fetch_to_device=False),
     )
     clock = workload.timed_fit(tf_keras, model, dataset, job.epochs, rows // BATCH_SIZE)
+    if strategy.extended.should_checkpoint:
+        model.save(job.scratch / "model.h5", include_optimizer=False)
     return Outcome(clock, rows, workload.accuracy(model, job.data))

@@ -1,5 +1,6 @@
 """The `tfos` command. Each command imports what it needs, so that `--help` is quick."""
 
+import io
 import os
 import sys
 from typing import Annotated
@@ -76,6 +77,8 @@ def doctor(
 
 def main() -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="tfos")
     except TfosError as error:

@@ -9,9 +9,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from pyspark import SparkFiles
+
 from tfos_app.compat import gpu_info
 from tfos_app.compat.TFNode import TFNodeContext, _Manager
 from tfos_app.control import messages
+from tfos_app.launch import SPARK_FILES
 from tfos_app.livefeed.desk import Desk
 from tfos_app.livefeed.messages import Access
 from tfos_app.node.runtime import Runtime
@@ -40,6 +43,7 @@ def play(program: Program, access: Access, runtime: Runtime) -> None:
     context = _context(program, runtime, desk)
     _export_tf_config(context)
     _choose_gpus(program.args, runtime)
+    SparkFiles._root_directory, SparkFiles._is_running_on_worker = os.environ[SPARK_FILES], True
     if isinstance(program.args, list):
         sys.argv = program.args
     host, _, port = runtime.endpoints[runtime.node].rpartition(":")
@@ -47,7 +51,11 @@ def play(program: Program, access: Access, runtime: Runtime) -> None:
     desk.open(place | {"host": host, "port": int(port)})
     if runtime.node.role in _AFTER_THE_WORKERS_S:
         threading.Thread(target=_yield_to_the_end, args=(runtime,), daemon=True).start()
-    program.map_fun(program.args, context)
+    try:
+        program.map_fun(program.args, context)
+    except SystemExit as ending:
+        if ending.code:
+            raise
     desk.terminate("returned before this partition had its results")
 
 

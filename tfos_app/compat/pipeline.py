@@ -9,6 +9,7 @@ from pyspark import ml
 from pyspark.ml.param import Params, TypeConverters
 from pyspark.sql import DataFrame
 
+from tfos_app import session, storage
 from tfos_app.compat import TFCluster
 from tfos_app.errors import SpecError
 from tfos_app.frames import check_columns, exact_column
@@ -96,7 +97,9 @@ class TFModel(_Stage, ml.Model):
             raise SpecError("call setExportDir with the folder of a SavedModel")
         columns, mapping = self._input_columns(dataset), self.getOutputMapping()
         signature = self.getSignatureDefKey() or "serving_default"
-        packed, _ = Loading(signature=signature).pack(self.getExportDir())
+        # As for TensorFlow, and so for the export, a path with no scheme is local.
+        uri = session.for_spark(storage.resolve(self.getExportDir()))
+        packed, _ = Loading(signature=signature).pack(uri)
         keys = output_keys(packed.shared(), signature)
         if not mapping or mapping.keys() - keys:
             raise SpecError(f"call setOutputMapping with a dict from some of {keys} to columns")

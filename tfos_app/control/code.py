@@ -6,16 +6,19 @@ A node needs them for tracebacks, and TensorFlow for `if` and `for` on tensors.
 import io
 import linecache
 import marshal
-from types import CodeType
+from types import CodeType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def reducer_override(self, value: object) -> Any:
+    def reducer_override(self, value: Any) -> Any:
         if isinstance(value, CodeType):
             return _restore, (marshal.dumps(value), linecache.getlines(value.co_filename))
+        if type(value).__name__ == "Broadcast" and type(value).__module__.startswith("pyspark"):
+            # Only Spark's own workers can fetch one, so its value goes along.
+            return SimpleNamespace, (), {"value": value.value}
         return super().reducer_override(value)
 
 

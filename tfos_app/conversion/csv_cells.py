@@ -1,5 +1,6 @@
 """The type of a CSV column, from all of its cells. What could mean two things is refused."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -44,6 +45,8 @@ _ANY_FORM = re.compile("|".join(f"(?P<{f.name}>{text})" for f, text in _FORMS.it
 _NOT_NUMBERS = (Form.MISSING, Form.BOOLEAN, Form.WORDS)
 _POINTS = (Form.POINT, Form.POINT_OR_THOUSANDS)
 _COMMAS = (Form.COMMA, Form.COMMA_OR_THOUSANDS)
+_EXACT_IN_FLOAT32 = 2**24
+_WHOLE = re.compile(r"[+-]?\d{1,18}(\.0*)?")
 _GROUPED = {
     ".": re.compile(r"[+-]?[1-9]\d{0,2}([,' \xa0\u202f]\d{3})+(\.\d+)?", re.ASCII),
     ",": re.compile(r"[+-]?[1-9]\d{0,2}([.' \xa0\u202f]\d{3})+(,\d+)?", re.ASCII),
@@ -82,12 +85,17 @@ class ColumnSurvey:
         self._counts = Counter[Form]()
         self._examples: dict[Form, str] = {}
         self.is_empty = True
+        self.is_large = False
+        """Whether a value is past where 32-bit floats can count."""
+        self._is_whole = True
 
     def add(self, cells: Sequence[str], place_of: Callable[[int], str]) -> None:
         self.is_empty = self.is_empty and not any(cells)
         for cell, count in Counter(cells).items():
             form = form_of(self._ungrouped(cell))
             self._counts[form] += count
+            if form is Form.INTEGER or form in _POINTS:
+                self._note_size(self._ungrouped(cell))
             if form not in self._examples:
                 self._examples[form] = f"{cell!r} ({place_of(cells.index(cell))})"
 
@@ -110,6 +118,9 @@ class ColumnSurvey:
             )
         if self._has(*_POINTS, *_COMMAS):
             self._check_marks(points_may_group)
+            if self.is_large and self._is_whole and not self._has(*_COMMAS):
+                # pandas writes a column of ids this way, once one of them is missing.
+                return self._typed(pa.int64(), lambda cell: int(cell.partition(".")[0]))
             return self._typed(pa.float64(), lambda cell: float(cell.replace(",", ".")))
         return TEXT if self._has(Form.CODE) else self._typed(pa.int64(), int)
 
@@ -117,6 +128,10 @@ class ColumnSurvey:
     def _is_numeric(self) -> bool:
         words = self._counts[Form.WORDS] + self._counts[Form.BOOLEAN]
         return self._counts.total() - self._counts[Form.MISSING] > 2 * words
+
+    def _note_size(self, number: str) -> None:
+        self.is_large = self.is_large or _EXACT_IN_FLOAT32 < abs(float(number)) < math.inf
+        self._is_whole = self._is_whole and bool(_WHOLE.fullmatch(number))
 
     def _check_marks(self, points_may_group: bool) -> None:
         point, comma = self._example(*_POINTS), self._example(*_COMMAS)

@@ -5,7 +5,7 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import islice, zip_longest
 from typing import NamedTuple
 
 from tfos_app.conversion.csv_cells import is_number
@@ -135,7 +135,11 @@ def _below_titles(sample: list[Row]) -> Row:
     """A title fills few cells, even where a spreadsheet has padded it to the table's width."""
     width = _commonest(row.filled for row in sample)
     cells = _commonest(len(row.cells) for row in sample)
-    for row in sample:
+    reach = max(row.reach for row in sample)
+    for row, below in zip_longest(sample, sample[1:]):
+        # Names would stand above every column that has data.
+        if below and row.reach < min(len(row.cells), reach) and below.filled == reach:
+            continue
         is_sparse = width > 1 and row.filled <= max(1, width // 2) and not _heads_an_index(row)
         is_narrow = len(row.cells) < min(width, cells) - 1
         if not (is_sparse or is_narrow) or all(map(is_number, filter(None, row.cells))):

@@ -37,6 +37,11 @@ def csv_table(uris: Sequence[str], options: CsvOptions) -> Table:
         for file in files
         for row in file.skipped
     ]
+    notes += [
+        f"Column {name!r} has values above 16,777,216, of which a TFRecord's floats keep 7 digits"
+        for name, each in types.items()
+        if each.arrow_type == pa.float64() and surveys[name].is_large
+    ]
     return Table("CSV", schema, count, partial(_batches, files, types), notes)
 
 

@@ -25,6 +25,12 @@ _READS_AT_ONCE = 8
 _MOST_LISTED = 10
 
 
+def files_in(folder: str) -> list[storage.Entry]:
+    """Unlike among data files, a name such as _DSC1.JPG is not hidden, nor is an empty file."""
+    files = storage.list_files(folder)
+    return [f for f in files if not re.search(r"/(\.|__MACOSX/)", f.uri.removeprefix(folder))]
+
+
 def is_image_name(name: str) -> bool:
     return name.lower().endswith(_SUFFIXES)
 

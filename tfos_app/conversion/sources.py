@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from tfos_app import storage
 from tfos_app.conversion.csv_table import csv_table
-from tfos_app.conversion.images import image_table, is_image_name
+from tfos_app.conversion.images import files_in, image_table, is_image_name
 from tfos_app.conversion.options import CsvOptions, Format, SourceOptions
 from tfos_app.conversion.table import Table
 from tfos_app.errors import SpecError
@@ -37,7 +37,7 @@ def open_table(uri: str, options: SourceOptions) -> Table:
         case Format.IDX:
             return _idx_table(uri, found, options.labels)
         case Format.IMAGES:
-            return image_table(base_of(uri), found)
+            return image_table(base_of(uri), files_in(uri) if storage.is_dir(uri) else found)
         case Format.PARQUET:
             return _parquet_table(uri)
         case Format.TFRECORD:

@@ -16,8 +16,7 @@ class Meaning:
 
     @classmethod
     def of(cls, model: Any, task: str) -> "Meaning":
-        loss = getattr(model, "loss", None)
-        loss = loss[0] if isinstance(loss, list | tuple) and len(loss) == 1 else loss
+        loss = _only(getattr(model, "loss", None))
         from_logits = bool(getattr(loss, "_fn_kwargs", {}).get("from_logits"))
         return cls(_task_of(model, loss) if task == "auto" else task, from_logits)
 

@@ -1,9 +1,6 @@
 """`Model`: a Keras model as a Spark ML transformer."""
 
-import io
-import json
 import uuid
-import zipfile
 from collections.abc import Mapping
 from typing import Any
 
@@ -62,7 +59,7 @@ class Model(ml.Model, ModelParams, MLReadable["Model"], MLWritable):
             "trusted": packed.trusted,
             "signature": packed.signature,
         }
-        return StageWriter(self, Contents(facts, _objects_in_use(packed), packed.file))
+        return StageWriter(self, Contents(facts, packed.objects_in_use(), packed.file))
 
     @classmethod
     def read(cls) -> StageReader:
@@ -99,14 +96,6 @@ def _for_spark_ml(column: Column, kind: DataType) -> Column:
     if kind.simpleString() not in ("array<float>", "array<double>"):
         return column
     return functions.when(column.isNotNull(), array_to_vector(column))
-
-
-def _objects_in_use(packed: PackedModel) -> dict[str, Any]:
-    """Keras's registry holds every class of the program, and most models need none."""
-    if packed.is_saved_model:
-        return {}
-    config = zipfile.ZipFile(io.BytesIO(packed.file)).read("config.json").decode()
-    return {name: value for name, value in packed.objects.items() if json.dumps(name) in config}
 
 
 def _registered() -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Arrow columns as rectangular NumPy arrays, or an error that names the column."""
 
+import contextlib
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -81,6 +82,15 @@ def from_arrow(batch: pa.RecordBatch, single_values_are_scalars: bool = False) -
     if single_values_are_scalars:
         return {name: a[:, 0] if a.shape[1:] == (1,) else a for name, a in arrays.items()}
     return arrays
+
+
+def convertible_columns(batch: pa.RecordBatch) -> Batch:
+    """For a function that may read any column: one that cannot be an array is left out."""
+    arrays = {}
+    for name, values in zip(batch.schema.names, batch.columns, strict=True):
+        with contextlib.suppress(SpecError):
+            arrays[name] = to_array(name, values)
+    return arrays or from_arrow(batch)
 
 
 def to_array(name: str, values: pa.Array) -> Array:

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from tfos_app import session
 from tfos_app.errors import SpecError
-from tfos_app.feed.columns import from_arrow
+from tfos_app.feed.columns import convertible_columns, from_arrow
 from tfos_app.feed.rows import batches_from_rows
 from tfos_app.feed.sources import file_batches, file_splits
 from tfos_app.inference.devices import fit_to_task
@@ -98,5 +98,7 @@ def _tally_arrow(
     fit_to_task()
     with marking_errors():
         named = (batch.rename_columns(list(columns)) for batch in batches if batch.num_rows)
-        for tally in scorer.tally(map(from_arrow, named)):
+        for tally in scorer.tally(
+            map(convertible_columns if scorer.preprocess else from_arrow, named)
+        ):
             yield pa.record_batch({"tally": [pickle.dumps(tally)]})

@@ -13,7 +13,7 @@ from pyspark.sql.types import StructField, StructType
 
 from tfos_app import session
 from tfos_app.errors import SpecError
-from tfos_app.feed.columns import from_arrow
+from tfos_app.feed.columns import convertible_columns, from_arrow
 from tfos_app.feed.rows import batches_from_rows
 from tfos_app.frames import check_columns, exact_column, plain_column
 from tfos_app.inference.devices import fit_to_task
@@ -98,7 +98,8 @@ class _Task:
             return self._score(scorer, batch.filter(whole).columns).take(places)
         if not len(batch):
             return pa.nulls(0, self.output_type)
-        result = to_arrow(self.finish(scorer.predict(from_arrow(batch))))
+        columns = (from_arrow if self.needs_every_column else convertible_columns)(batch)
+        result = to_arrow(self.finish(scorer.predict(columns)))
         if result.type != self.output_type:
             raise SpecError(
                 f"the model now gives {result.type}, and the column was made for "

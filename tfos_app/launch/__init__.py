@@ -2,3 +2,5 @@
 
 ADD_EXECUTORS = "spark.tfos.addExecutors"
 """Where this Spark property is true, a cluster asks YARN for the executors that it lacks."""
+SPARK_FILES = "TFOS_SPARK_FILES"
+"""The variable that tells a detached node where its executor keeps the added files."""

@@ -9,7 +9,7 @@ import pickle
 import subprocess
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -25,7 +25,7 @@ from tfos_app.task_errors import marked_error, marking_errors
 _FORMED = "tfos-app: the cluster has formed"
 
 
-def detach(ticket: Ticket, seats: Iterable[Seat]) -> None:
+def detach(ticket: Ticket, seats: Iterable[Seat], variables: Mapping[str, str]) -> None:
     """In a task. It keeps its slot until all have one, so that no two tasks take the same."""
     child = subprocess.Popen(
         python_module(None, __name__),
@@ -33,7 +33,7 @@ def detach(ticket: Ticket, seats: Iterable[Seat]) -> None:
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         # Spark adds --py-files to the path of its worker, not to the environment.
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), **variables},
         start_new_session=True,
     )
     assert child.stdin and child.stdout

@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from functools import partial
 
-from pyspark import RDD
+from pyspark import RDD, SparkFiles
 
 from tfos_app.control.messages import Ticket, Work
-from tfos_app.launch import spark_slots, spark_tasks
+from tfos_app.launch import SPARK_FILES, spark_slots, spark_tasks
 from tfos_app.launch.detached_agents import detach
 from tfos_app.launch.failures import Cancelled
 from tfos_app.launch.spark import SparkLaunch, SparkLauncher
@@ -56,5 +56,6 @@ def _start_agents(
     ticket: Ticket, layout: spark_slots.Plan, import_path: tuple[str, ...], _: Iterable[object]
 ) -> list[None]:
     with marking_errors():
-        detach(ticket, spark_tasks.seats_of(ticket, layout, import_path))
+        seats = spark_tasks.seats_of(ticket, layout, import_path)
+        detach(ticket, seats, {SPARK_FILES: SparkFiles.getRootDirectory()})
     return [None]

@@ -67,6 +67,8 @@ class Feeder:
     def _explaining(self, if_ended_well: str | None) -> Iterator[None]:
         try:
             yield
+        except _FromTheRows as passing:
+            raise passing.args[0] from None
         except (ConnectionError, TimeoutError) as error:
             try:
                 reason = self.access.ask_hub(messages.WhyGone())
@@ -82,6 +84,10 @@ _SHUT_DOWN = (
 )
 
 
+class _FromTheRows(Exception):
+    """Carries an error of the user's own code past the handling of lost nodes."""
+
+
 class _Groups:
     """Lists of rows, each but the last a multiple of `step` long, and of a bounded size."""
 
@@ -90,8 +96,11 @@ class _Groups:
         self.rows = self._bytes = 0
 
     def __iter__(self) -> Iterator[list[Any]]:
-        while group := list(islice(self._source, self._step * self._length())):
-            yield group
+        try:
+            while group := list(islice(self._source, self._step * self._length())):
+                yield group
+        except OSError as error:
+            raise _FromTheRows(error) from None
 
     def pack(self, rows: list[Any]) -> Rows:
         packed = Rows(len(rows), cloudpickle.dumps(rows))

@@ -23,6 +23,11 @@ from tfos_app.topology import Node
 STACKS_FILE = "stacks.txt"
 CLEANUP_FILE = "cleanup.sh"
 """A node may leave this script, for what runs outside its process group."""
+# Otherwise glibc hands each step's tensors back to the kernel, and faults them in again.
+FOR_A_STEADY_HEAP = {
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
+}
 _LONGEST_LINE_BYTES = 1 << 16
 # Spark ends its Python workers with SIGKILL, so another process has to do the cleaning. It acts
 # when its input closes, however the agent ended.
@@ -158,9 +163,7 @@ def _environment(seat: Seat) -> dict[str, str]:
         "TF_NUM_INTRAOP_THREADS": str(seat.cores),
         # TensorFlow's own strategies hang with a single inter-op thread.
         "TF_NUM_INTEROP_THREADS": "2",
-        # Otherwise glibc hands each step's tensors back to the kernel, and faults them in again.
-        "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
-        "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
+        **FOR_A_STEADY_HEAP,
         "TF_FORCE_GPU_ALLOW_GROWTH": "true",
     }
     fixed = {

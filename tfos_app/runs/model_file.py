@@ -20,6 +20,7 @@ from tfos_app.runs.folder import MODEL_FILE
 FORMAT = 1
 _MANIFEST = "tfos/preprocess.json"
 _FUNCTION = "tfos/preprocess.pkl"
+_MEMBERS = (_MANIFEST, _FUNCTION)
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
 
@@ -65,6 +66,18 @@ def attach_preprocess(model_file: Path, preprocess: Preprocess) -> None:
     with zipfile.ZipFile(model_file, "a") as archive:
         archive.writestr(_MANIFEST, json.dumps(manifest))
         archive.writestr(_FUNCTION, cloudpickle.dumps(preprocess.function))
+
+
+def preprocess_members(model_file: bytes) -> dict[str, bytes]:
+    """As they are stored, so that no code runs."""
+    with zipfile.ZipFile(io.BytesIO(model_file)) as archive:
+        return {name: archive.read(name) for name in archive.namelist() if name in _MEMBERS}
+
+
+def copy_preprocess(members: Mapping[str, bytes], model_file: Path) -> None:
+    with zipfile.ZipFile(model_file, "a") as archive:
+        for name, content in members.items():
+            archive.writestr(name, content)
 
 
 def read_preprocess(model_file: IO[bytes]) -> Preprocess | None:

@@ -40,7 +40,7 @@ class Origin:
         return self._with(scorer, _last_good[self]) if self in _last_good else scorer
 
     def _with(self, scorer: Scorer, file: bytes) -> Scorer:
-        scorer = replace(scorer, packed=replace(scorer.packed, file=file))
+        scorer = replace(scorer, packed=scorer.packed.with_file(file))
         if self.brings_preprocess:
             return replace(scorer, preprocess=read_preprocess(io.BytesIO(file)))
         return scorer

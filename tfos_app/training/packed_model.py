@@ -2,10 +2,11 @@
 
 import hashlib
 import io
+import json
 import tempfile
 import zipfile
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
@@ -16,9 +17,12 @@ import tensorflow as tf
 
 from tfos_app.errors import SpecError
 from tfos_app.runs.folder import MODEL_FILE
+from tfos_app.runs.model_file import copy_preprocess, preprocess_members
 from tfos_app.runs.stored_model import GRAPH_FILE
 from tfos_app.training import saved_model
 from tfos_app.training.export import custom_objects
+
+_CONFIG = "config.json"
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,11 +41,27 @@ class PackedModel:
             return packed
         with tempfile.TemporaryDirectory(prefix="tfos-model-") as folder:
             model.save(path := Path(folder, MODEL_FILE))
+            # Keras saves only its own members, and the model may have been trained further.
+            copy_preprocess(getattr(model, "_tfos_preprocess", dict)(), path)
             return cls(path.read_bytes(), custom_objects(model), trusted=True)
+
+    def with_file(self, file: bytes) -> "PackedModel":
+        """In a task, where a class would not pickle to the same bytes twice."""
+        changed = replace(self, file=file)
+        vars(changed)["identity"] = (hashlib.sha256(file).digest(), *self.identity[1:])
+        return changed
 
     @cached_property
     def identity(self) -> tuple[object, ...]:
-        return hashlib.sha256(self.file).digest(), self.trusted, self.signature, self.compile_with
+        """Computed on the driver, and pickled with the rest. A class may have been redefined."""
+        parts = self.file, cloudpickle.dumps(self.objects_in_use()), self.compile_with or b""
+        return *(hashlib.sha256(part).digest() for part in parts), self.trusted, self.signature
+
+    def objects_in_use(self) -> dict[str, Any]:
+        """Keras's registry holds every class of the program, and most models need none."""
+        with zipfile.ZipFile(io.BytesIO(self.file)) as archive:
+            config = archive.read(_CONFIG).decode() if _CONFIG in archive.namelist() else ""
+        return {name: each for name, each in self.objects.items() if json.dumps(name) in config}
 
     def __hash__(self) -> int:
         return hash(self.identity)
@@ -69,13 +89,18 @@ class PackedModel:
         with tempfile.TemporaryDirectory(prefix="tfos-model-") as folder:
             (path := Path(folder, MODEL_FILE)).write_bytes(self.file)
             try:
-                return keras.saving.load_model(path, dict(self.objects), safe_mode=not self.trusted)
+                model = keras.saving.load_model(
+                    path, dict(self.objects), safe_mode=not self.trusted
+                )
             except (TypeError, ValueError, KeyError, OSError, zipfile.BadZipFile) as error:
                 raise SpecError(
                     "Keras cannot load this model. Pass its own layers and functions as "
                     "custom_objects, and safe_mode=False for a Lambda that you trust. Keras said: "
                     f"{_first_cause(error)}"
                 ) from error
+        if members := preprocess_members(self.file):
+            model._tfos_preprocess = lambda: members
+        return model
 
     def _load_saved_model(self) -> Any:
         # A graph may open its assets at any time, so the folder lasts as long as the model.

@@ -62,5 +62,17 @@ class Scorer:
             part = {name: array[start : start + self.batch_size] for name, array in batch.items()}
             if self.preprocess:
                 rows = len(next(iter(part.values())))
-                part = from_function("preprocess", self.preprocess(part), rows, self.roles.columns)
+                part = from_function(
+                    "preprocess", _preprocessed(self.preprocess, part), rows, self.roles.columns
+                )
             yield tensors(part)
+
+
+def _preprocessed(preprocess: BatchFunction, batch: Batch) -> object:
+    try:
+        return preprocess(batch)
+    except KeyError as error:
+        raise SpecError(
+            f"preprocess looked up {error}, and the batch has {list(batch)}. A column with a "
+            "null, ragged arrays or a type that cannot be fed is not given to it."
+        ) from error

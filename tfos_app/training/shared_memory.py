@@ -12,7 +12,7 @@ from tfos_app.feed.columns import Array, aligned_empty
 from tfos_app.node.link import Link
 from tfos_app.training.graph_sum import GraphSum, writes_in_place
 from tfos_app.training.regions import Region
-from tfos_app.training.waits import FOR_PEERS
+from tfos_app.training.waits import FOR_PEERS, may_read_the_clock
 
 _SLOT_BYTES = 4 << 20
 # A cache line each, so that one worker's writes do not slow another's polling.
@@ -39,7 +39,8 @@ class SharedMemory:
         self._in_graph = GraphSum(counters, self._places, slots, half, rank) if may_spin else None
 
     def sum(self, flat: Any) -> Any:
-        if self._in_graph and flat.shape[0] * flat.dtype.size <= _SLOT_BYTES:
+        fits = flat.shape[0] * flat.dtype.size <= _SLOT_BYTES
+        if self._in_graph and fits and may_read_the_clock():
             return self._in_graph(flat, self._await_all)
         return tf.ensure_shape(_in_python(self._sum, flat), flat.shape)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import tensorflow as tf
+from tensorflow.python.framework import config
 
 T = TypeVar("T")
 
@@ -18,6 +19,11 @@ class Effort:
     """Until it came to the meeting, where it waited for the slowest."""
     data_s: float
     peers_s: float
+
+
+def may_read_the_clock() -> bool:
+    """Under `enable_op_determinism`, a graph may not."""
+    return not config.is_op_determinism_enabled()
 
 
 class Stopwatch:
@@ -37,6 +43,9 @@ class Stopwatch:
 
     def around(self, inputs: list[Any], operation: Callable[[], T]) -> T:
         """Counts from when `inputs` are ready. It adds four operations, so is for the network."""
+        if not may_read_the_clock():
+            with tf.control_dependencies(inputs):
+                return operation()
         if self._in_graph is None:
             with tf.init_scope(), tf.device("CPU:0"):
                 self._in_graph = tf.Variable(0.0, dtype=tf.float64, trainable=False)

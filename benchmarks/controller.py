@@ -1,0 +1,122 @@
+"""The real controller against simulated agents and nodes, which live in a process of their own.
+
+Usage: python -m benchmarks.controller [NODES]
+"""
+
+import multiprocessing
+import pickle
+import resource
+import statistics
+import sys
+import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+
+from tfos_app.control import messages
+from tfos_app.control.channel import Channel, connect
+from tfos_app.control.hosts import HostFacts, this_host
+from tfos_app.controller.job import Job
+from tfos_app.controller.restarts import run_with
+from tfos_app.runs.folder import RunFolder
+from tfos_app.spec import Cluster, Local
+from tfos_app.topology import Node, nodes_of
+
+MEETINGS = 10
+# About what a worker brings to the meeting after each round of steps.
+VOTE_BYTES = 600
+
+
+def simulate(ticket: messages.Ticket) -> None:
+    nodes, channels, facts = nodes_of(ticket.cluster), [], this_host()
+    threading.Thread(target=beat, args=(channels, ticket.beat_s), daemon=True).start()
+    with ThreadPoolExecutor(2 * len(nodes)) as pool:
+        agents = [pool.submit(agent, ticket, node, channels, facts) for node in nodes]
+        for each in [*agents, *[pool.submit(worker, ticket, node, channels) for node in nodes]]:
+            each.result()
+
+
+def beat(channels: list[Channel], every_s: float) -> None:
+    while True:
+        time.sleep(every_s)
+        for channel in list(channels):
+            channel.try_send(messages.Beat(moved=True))
+
+
+def joined(ticket: messages.Ticket, hello: object, channels: list[Channel]) -> Channel:
+    channel = connect(ticket.controller, ticket.secret, ticket.cluster.timeouts.heartbeat_s)
+    channel.send(hello)
+    channels.append(channel)
+    return channel
+
+
+def agent(ticket: messages.Ticket, node: Node, channels: list[Channel], facts: HostFacts) -> None:
+    hello = messages.AgentHello(node, facts, "127.0.0.1", 10_000 + node.index, 0)
+    for message in (channel := joined(ticket, hello, channels)):
+        if isinstance(message, messages.Roster):
+            channel.send(messages.Spooled({}))
+        elif isinstance(message, messages.Stop):
+            channel.close()
+
+
+def worker(ticket: messages.Ticket, node: Node, channels: list[Channel]) -> None:
+    times = [time.time()]
+    for message in (channel := joined(ticket, messages.NodeHello(node), channels)):
+        if isinstance(message, messages.Code):
+            channel.send(messages.Ready())
+        elif isinstance(message, messages.Go | messages.Gathered):
+            times.append(time.time())
+            if len(times) > MEETINGS + 1:
+                channel.send(messages.Returned(pickle.dumps(times)))
+            else:
+                channel.send(messages.Gather(True, False, bytes(VOTE_BYTES)))
+
+
+class Simulation:
+    """A launcher, and its launch."""
+
+    def driver_addresses(self) -> tuple[str, str]:
+        return "127.0.0.1", "127.0.0.1"
+
+    def start(self, ticket: messages.Ticket) -> "Simulation":
+        self._child = multiprocessing.get_context("spawn").Process(target=simulate, args=(ticket,))
+        self._child.start()
+        return self
+
+    def close(self, wait_s: float) -> None:
+        self._child.kill()
+        self._child.join()
+
+    def check(self) -> None: ...
+
+    def preparation(self) -> None: ...
+
+    def failure(self) -> None: ...
+
+    def why_absent(self, nodes: list[Node]) -> str:
+        return "The simulation is too slow"
+
+
+def main(count: int) -> None:
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    before = psutil.Process().memory_info().rss
+    with tempfile.TemporaryDirectory() as folder:
+        job = Job(b"", Cluster(count, launcher=Local()), RunFolder(folder, 60), max_restarts=0)
+        times = list(run_with(job, Simulation()).values.values())
+    began, formed, *met = (
+        min(each[0] for each in times),
+        *map(max, list(zip(*times, strict=True))[1:]),
+    )
+    meeting_s = statistics.median(b - a for a, b in zip([formed, *met], met, strict=False))
+    grown = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before
+    print(
+        f"{count} nodes: formed in {formed - began:.2f} s, a meeting of all takes "
+        f"{meeting_s * 1000:.0f} ms, and the driver grew by {grown / 2**20:.0f} MiB"
+    )
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]) if sys.argv[1:] else 500)
