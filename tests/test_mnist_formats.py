@@ -40,10 +40,11 @@ def script(path, spark, function, *words):
         "\ufeffDigits;;\r\n\r\n" + "\r\n;;\r\n".join(LINES).replace(",", ";"),
         "\n".join([f"label,{PIXEL_NAMES}", *LINES]),
         "\n".join([f"{PIXEL_NAMES},class", *LABEL_LAST]),
+        "\n".join(",".join(line.split(",")[::-1]) for line in [f"label,{PIXEL_NAMES}", *LINES]),
         "\n".join(line.replace(",", "|", 1) for line in LINES),
         "\n".join(",".join(map(str, row)) for row in np.hstack([ONE_HOT * 1.0, IMAGES])),
     ],
-    ids=["clean", "spreadsheet", "header", "label last", "csv2", "one-hot"],
+    ids=["clean", "spreadsheet", "header", "label last", "reversed", "csv2", "one-hot"],
 )
 def test_text_as_people_save_it(tmp_path, text):
     np.testing.assert_equal(read_text(tmp_path, text), DIGITS)

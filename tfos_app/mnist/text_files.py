@@ -44,8 +44,8 @@ def read_digits(images_uri: str, labels_uri: str | None) -> Digits:
             f"{images_uri} has {width + PIXELS} numbers on a line, where a label and {PIXELS} "
             "pixels were expected. If the labels are in other files, give --labels."
         )
-    if table.headings and _LABEL_HEADING.fullmatch(table.headings[-1]):
-        return as_digits(images_uri, table.values[:, :PIXELS], table.values[:, PIXELS:])
+    if order := _order_by_headings(table):
+        return as_digits(images_uri, table.values[:, order[1:]], table.values[:, order[0]])
     labels, pixels = table.values[:, :width], table.values[:, width:]
     if len(labels) >= _ENOUGH_TO_VARY and not labels.any() and pixels[:, -1].any():
         raise SpecError(
@@ -53,6 +53,16 @@ def read_digits(images_uri: str, labels_uri: str | None) -> Digits:
             "the last column `label`."
         )
     return as_digits(images_uri, pixels, labels)
+
+
+def _order_by_headings(table: _Numbers) -> list[int]:
+    """The label's column and then the pixels', by the numbers in names such as p12 or 3x28."""
+    names = table.headings
+    labels = [place for place, name in enumerate(names) if _LABEL_HEADING.fullmatch(name)]
+    if len(labels) != 1 or not len(names) == table.values.shape[1] == PIXELS + 1:
+        return []
+    pixels = [place for place in range(len(names)) if place not in labels]
+    return labels + sorted(pixels, key=lambda n: list(map(int, re.findall(r"\d{1,9}", names[n]))))
 
 
 def as_digits(place: str, pixels: NDArray[Any], labels: NDArray[Any]) -> Digits:
