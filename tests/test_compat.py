@@ -20,7 +20,7 @@ from pyspark.streaming import StreamingContext
 import tfos_app as tfos
 from tests import models, processes
 from tests.drivers import Driver
-from tfos_app.compat import TFCluster, TFNode, TFParallel, compat, dfutil, gpu_info, util
+from tfos_app.compat import TFCluster, TFNode, TFParallel, compat, dfutil, gpu_info, pipeline, util
 
 SPARK = TFCluster.InputMode.SPARK
 
@@ -187,6 +187,16 @@ def test_a_retried_task_feeds_its_rows_once_and_a_killed_driver_leaves_nothing(t
         processes.wait_until(lambda: not list(driver.scratch.iterdir()), "the clean-up", 30)
     assert (tmp_path / "failed").exists()
     assert sorted(chain(*recorded(tmp_path))) == list(range(999))
+
+
+@pytest.mark.full
+def test_several_outputs_go_to_their_own_columns(spark, tmp_path):
+    module, spec = tf.Module(), tf.TensorSpec((None,))
+    module.both = tf.function(lambda x: {"twice": 2 * x, "half": x / 2}, input_signature=[spec])
+    tf.saved_model.save(module, str(tmp_path), module.both)
+    model = pipeline.TFModel({}).setExportDir(str(tmp_path)).setInputMapping({"id": "x"})
+    scored = model.setOutputMapping({"twice": "a", "half": "b"}).transform(spark.range(3, 4, 1, 1))
+    assert scored.collect()[0].asDict() == {"a": 6, "b": 1.5}
 
 
 def test_rows_to_examples_and_back():

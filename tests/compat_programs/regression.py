@@ -110,9 +110,11 @@ def main(folder):
     estimator.setInputMapping({"x": "features", "y": "target"}).setGraceSecs(0)
     model = estimator.setExportDir(f"{folder}/export").fit(df)
     results["pipeline"] = reports(folder, "pipeline", 2)
-    model.setInputMapping({"x": "x"}).setOutputMapping({"guess": "b", "scaled": "a"})
-    scored = model.setSignatureDefKey("serving_default").setTagSet("serve").transform(df)
-    results["transformed"] = [scored.dtypes, scored.collect()]
+    model.setInputMapping({"x": "x"}).setSignatureDefKey("serving_default").setTagSet("serve")
+    # One at a time, since the original may swap the columns of several outputs.
+    for output in ("guess", "scaled"):
+        scored = model.setOutputMapping({output: "column"}).transform(df)
+        results[output] = [scored.dtypes, scored.collect()]
 
     dfutil.saveAsTFRecords(df, f"{folder}/records")
     loaded = dfutil.loadTFRecords(sc, f"{folder}/records")
