@@ -65,6 +65,7 @@ def test_the_launcher_refuses_a_local_master(spark, tmp_path):
 
 
 @pytest.mark.full
+@pytest.mark.timeout(900)
 def test_a_program_gives_the_same_results_on_both(tmp_path):
     scripts = Path(sys.executable).parent
     env = os.environ | {"PYTHONPATH": str(ROOT), "PATH": f"{scripts}:{os.environ['PATH']}"}
