@@ -13,7 +13,7 @@ class Contender:
     name: str
     label: str
     entry: str  # module:function, under benchmarks.contenders
-    epochs: int  # enough for a few seconds of steady state
+    epochs: int = 1  # enough for a few seconds of steady state
     peer: bool = False  # runs in the peers' environment
     needs: tuple[str, ...] = ()  # entries that write its input, run once and untimed
     network: str = "dense"
@@ -141,13 +141,12 @@ SCALE = Suite(
 WRITE, READ, PREDICT = map(rate, ("write", "read", "predict"))
 MODEL = ("predictions:save_model",)
 
-# An "epoch" here is a timed pass, of which a run gives the median.
 DATA = Suite(
     contenders=(
-        Contender("dfutil", "tensorflowonspark's dfutil", "tfrecord_files:dfutil", 1, peer=True),
-        Contender("tfrecords", "tfos-app, TFRecords", "tfrecord_files:ours", epochs=3),
-        Contender("udf", "predict_batch_udf", "predictions:sparks_own", epochs=3, needs=MODEL),
-        Contender("predict", "tfos-app, predict", "predictions:ours", epochs=3, needs=MODEL),
+        Contender("dfutil", "tensorflowonspark's dfutil", "tfrecord_files:dfutil", peer=True),
+        Contender("tfrecords", "tfos-app, TFRecords", "tfrecord_files:ours"),
+        Contender("udf", "predict_batch_udf", "predictions:sparks_own", needs=MODEL),
+        Contender("predict", "tfos-app, predict", "predictions:ours", needs=MODEL),
     ),
     figures=(WRITE, READ, PREDICT),
     ratios=(

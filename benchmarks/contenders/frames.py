@@ -13,6 +13,7 @@ from benchmarks.trial import WORKERS, Job
 
 PARTITIONS = 2 * WORKERS
 WARM_UP_ROWS = 4000
+SPAN_S = 9
 
 
 def local_session(conf: dict[str, str] | None = None) -> SparkSession:
@@ -41,12 +42,11 @@ def consume(frame: DataFrame) -> None:
     frame.write.format("noop").mode("overwrite").save()
 
 
-def seconds_of(action: Callable[[], object], passes: int = 1) -> float:
-    """The median."""
-
-    def once() -> float:
+def seconds_of(action: Callable[[], object], span_s: float) -> float:
+    """Repeats it for that long, and gives the median of the later half: the JVM warms slowly."""
+    passes: list[float] = []
+    while sum(passes) < span_s:
         began = time.perf_counter()
         action()
-        return time.perf_counter() - began
-
-    return float(np.median([once() for _ in range(passes)]))
+        passes.append(time.perf_counter() - began)
+    return float(np.median(passes[len(passes) // 2 :]))

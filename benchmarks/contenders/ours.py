@@ -10,7 +10,7 @@ from pyspark.sql import SparkSession
 
 import tfos_app as tfos
 from benchmarks import workload
-from benchmarks.contenders.frames import seconds_of
+from benchmarks.contenders.frames import SPAN_S, seconds_of
 from benchmarks.namespaces import on_two_hosts
 from benchmarks.spark import session
 from benchmarks.trial import BATCH_SIZE, COPIES, ROOT, WORKERS, Job, Outcome, good_enough
@@ -95,9 +95,9 @@ def feed_alone(job: Job) -> Outcome:
         rdd = spark.sparkContext.parallelize(rows, WORKERS)
         frame = spark.createDataFrame(rdd, "image binary, label int").cache()
         call(frame, len(rows))
-        whole_s = seconds_of(partial(call, frame, len(rows)), job.epochs)
+        whole_s = seconds_of(partial(call, frame, len(rows)), SPAN_S)
         idle = partial(tfos.run, id, cluster=tfos.Cluster(WORKERS), run_dir=job.scratch / "run")
-        return Outcome(rates={"first pass": len(rows) / (whole_s - seconds_of(idle, job.epochs))})
+        return Outcome(rates={"first pass": len(rows) / (whole_s - seconds_of(idle, SPAN_S))})
 
 
 def read(spark: SparkSession, folder: Path) -> Any:

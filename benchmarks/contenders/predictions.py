@@ -59,9 +59,10 @@ def measure(job: Job, ways: dict[str, Scoring]) -> Outcome:
     """The fastest way."""
     with frames.local_session() as spark:
         digits, outcomes = frames.cached_digits(spark, job), []
+        span_s = frames.SPAN_S * (1 + len(ways)) / 2 / len(ways)
         for note, scoring in ways.items():
             accuracy = scoring(digits).selectExpr(CORRECT).first()[0]
-            seconds = frames.seconds_of(lambda s=scoring: frames.consume(s(digits)), job.epochs)
+            seconds = frames.seconds_of(lambda s=scoring: frames.consume(s(digits)), span_s)
             rates = {"predict": digits.count() / seconds}
             outcomes.append(Outcome(accuracy=accuracy, note=note, rates=rates))
         return max(outcomes, key=lambda outcome: outcome.rates["predict"])

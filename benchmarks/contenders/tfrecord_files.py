@@ -43,9 +43,9 @@ def measure(job: Job, spark: SparkSession, write: Write, read: Read) -> Outcome:
     write(part, warm := next(uris))
     if checksum(read(warm)) != checksum(part):
         raise RuntimeError("the rows that were read differ from those written")
-    write_s = frames.seconds_of(lambda: write(digits, next(uris)), job.epochs)
+    write_s = frames.seconds_of(lambda: write(digits, next(uris)), frames.SPAN_S)
     written = (job.scratch / "records-1").as_uri()
-    read_s = frames.seconds_of(lambda: frames.consume(read(written)), job.epochs)
+    read_s = frames.seconds_of(lambda: frames.consume(read(written)), frames.SPAN_S)
     rows = digits.count()
     return Outcome(rates={"write": rows / write_s, "read": rows / read_s})
 
