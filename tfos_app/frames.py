@@ -32,7 +32,7 @@ def plain_column(frame: DataFrame, name: str) -> Column:
 
 @contextlib.contextmanager
 def small_arrow_batches(spark: SparkSession) -> Iterator[None]:
-    """For the queries that start inside. Rows cross to Python twice as fast if they fit a cache."""
+    """For the queries that start inside: asks for batches that fit the processor's cache."""
     if spark.version.startswith("3.") or spark.conf.get(_BATCH_BYTES, None) is not None:
         yield
         return

@@ -96,8 +96,7 @@ def _choose_gpus(args: Any, runtime: Runtime) -> None:
     # A pod can see GPUs that belong to others.
     may_look = node.may_use_gpu and "SPARK_EXECUTOR_POD_IP" not in os.environ
     if not gpus and may_look and wanted != 0 and gpu_info.is_gpu_available():
-        hosts = {each: place.rpartition(":")[0] for each, place in runtime.endpoints.items()}
-        here = [each for each in hosts if hosts[each] == hosts[node] and each.may_use_gpu]
+        here = [n for n in runtime.endpoints if n.may_use_gpu and runtime.shares_host_with(n)]
         gpus = list(gpu_info.get_gpus(wanted or 1, here.index(node), gpu_info.AS_LIST))
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[:wanted])
 

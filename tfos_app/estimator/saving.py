@@ -3,7 +3,6 @@
 import json
 import logging
 import pickle
-import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,11 +12,11 @@ from pyspark.ml.util import DefaultParamsReader, DefaultParamsWriter, MLReader, 
 
 from tfos_app import session, storage
 from tfos_app.errors import SpecError
+from tfos_app.runs.model_file import PYTHON_RELEASE
 
 FORMAT = 1
 MODEL = "model.zip"
 _CODE = "code.pkl"
-_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
 log = logging.getLogger("tfos_app")
 
@@ -38,7 +37,7 @@ class StageWriter(MLWriter):
         chosen = {param.name: value for param, value in stage._paramMap.items()}
         self._plain = {name: value for name, value in chosen.items() if _is_json(value)}
         code = {name: value for name, value in chosen.items() if name not in self._plain}
-        self._facts = {"format": FORMAT, "python": _PYTHON, **contents.facts}
+        self._facts = {"format": FORMAT, "python": PYTHON_RELEASE, **contents.facts}
         self._files = {MODEL: contents.model} if contents.model else {}
         if code or contents.objects:
             # Here, since Spark removes the old folder before it calls `saveImpl`.
@@ -88,13 +87,13 @@ def _read(uri: str) -> bytes:
 
 
 def _code(uri: str, content: bytes | None, python: str) -> Any:
-    if content and python == _PYTHON:
+    if content and python == PYTHON_RELEASE:
         return pickle.loads(content)
     if content:
         log.warning(
             "The functions and classes in %s were saved by Python %s, and this is %s. Set them "
             "again, or register them with Keras.",
-            *(uri, python, _PYTHON),
+            *(uri, python, PYTHON_RELEASE),
         )
     return {"params": {}, "objects": {}}
 

@@ -31,7 +31,7 @@ class Desk:
 
     def open(self, facts: object) -> None:
         node, cluster = self._runtime.node, self._runtime.cluster
-        host = self._runtime.endpoints[node].rpartition(":")[0].strip("[]")
+        host = self._runtime.host_of(node)
         listener = network.bind(host, cluster.ports)
         self._open.enter_context(serve(listener, self._access.secret, self._attend))
         threading.Thread(target=self._excuse_waiting, daemon=True, name="tfos-desk").start()

@@ -30,3 +30,9 @@ class Runtime:
     def rank(self) -> int:
         """0 on a node that is no worker, which holds all of its rows itself."""
         return self.node.rank or 0
+
+    def host_of(self, node: Node) -> str:
+        return self.endpoints[node].rpartition(":")[0].strip("[]")
+
+    def shares_host_with(self, node: Node) -> bool:
+        return self.host_of(node) == self.host_of(self.node)

@@ -21,7 +21,7 @@ FORMAT = 1
 _MANIFEST = "tfos/preprocess.json"
 _FUNCTION = "tfos/preprocess.pkl"
 _MEMBERS = (_MANIFEST, _FUNCTION)
-_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+PYTHON_RELEASE = f"{sys.version_info.major}.{sys.version_info.minor}"
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ def read_model_file(uri: str) -> bytes:
 def attach_preprocess(model_file: Path, preprocess: Preprocess) -> None:
     manifest = {
         "format": FORMAT,
-        "python": _PYTHON,
+        "python": PYTHON_RELEASE,
         "columns": preprocess.columns,
         "targets": preprocess.targets,
     }
@@ -87,10 +87,10 @@ def read_preprocess(model_file: IO[bytes]) -> Preprocess | None:
         manifest = json.loads(archive.read(_MANIFEST))
         if manifest["format"] > FORMAT:
             raise SpecError("this model was saved by a later release. Upgrade tfos-app.")
-        if manifest["python"] != _PYTHON:
+        if manifest["python"] != PYTHON_RELEASE:
             raise SpecError(
                 f"this model's preprocess function was saved by Python {manifest['python']}, and "
-                f"this is {_PYTHON}. Pass the function again as preprocess=..."
+                f"this is {PYTHON_RELEASE}. Pass the function again as preprocess=..."
             )
         return Preprocess(
             pickle.loads(archive.read(_FUNCTION)), manifest["columns"], manifest["targets"]

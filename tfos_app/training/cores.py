@@ -16,8 +16,7 @@ def take_own_cores(runtime: Runtime) -> bool:
     """
     if not (runtime.node.is_worker and hasattr(os, "sched_getaffinity")):
         return False
-    hosts = {node: endpoint.rpartition(":")[0] for node, endpoint in runtime.endpoints.items()}
-    here = [node for node in workers_of(runtime.cluster) if hosts[node] == hosts[runtime.node]]
+    here = list(filter(runtime.shares_host_with, workers_of(runtime.cluster)))
     usable = sorted(os.sched_getaffinity(0))
     if len(here) * runtime.cores == len(usable):
         first = here.index(runtime.node) * runtime.cores

@@ -45,5 +45,5 @@ class Region:
 
 
 def may_share(runtime: Runtime, one: Node, other: Node) -> bool:
-    hosts = {runtime.endpoints[node].rpartition(":")[0] for node in (one, other)}
+    hosts = {runtime.host_of(node) for node in (one, other)}
     return len(hosts) == 1 and runtime.cluster.shared_memory and hasattr(os, "memfd_create")
