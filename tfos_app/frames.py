@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from pyspark.sql import Column, DataFrame, SparkSession, functions
 from pyspark.sql.types import UserDefinedType
 
+from tfos_app.catalyst import as_block
 from tfos_app.errors import SpecError
 from tfos_app.feed.columns import require_columns
 
@@ -30,6 +31,16 @@ def plain_column(frame: DataFrame, name: str) -> Column:
     return functions.unwrap_udt(column) if is_wrapped else column
 
 
+def column_for_python(frame: DataFrame, name: str) -> Column:
+    """In the form that crosses fastest. Python reads it with `array_blocks.restored`."""
+    return as_block(frame.sparkSession, plain_column(frame, name), frame.schema[name].dataType)
+
+
+def numbered(frame: DataFrame) -> DataFrame:
+    """Under numbered names, since Spark would parse a dot or a backtick in one."""
+    return frame.toDF(*(f"c{n}" for n in range(len(frame.columns))))
+
+
 @contextlib.contextmanager
 def small_arrow_batches(spark: SparkSession) -> Iterator[None]:
     """For the queries that start inside: asks for batches that fit the processor's cache."""
@@ -43,6 +54,5 @@ def small_arrow_batches(spark: SparkSession) -> Iterator[None]:
         spark.conf.unset(_BATCH_BYTES)
 
 
-def select_plain(frame: DataFrame, names: Sequence[str]) -> DataFrame:
-    """Under numbered names, since `mapInArrow` would parse a dot or a backtick in one."""
-    return frame.select([plain_column(frame, name).alias(f"c{n}") for n, name in enumerate(names)])
+def select_for_python(frame: DataFrame, names: Sequence[str]) -> DataFrame:
+    return numbered(frame.select([column_for_python(frame, name) for name in names]))

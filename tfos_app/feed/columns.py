@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from tfos_app.errors import SpecError
 from tfos_app.formats import vectors
+from tfos_app.formats.feature import is_list
 
 Array = NDArray[Any]
 Batch = dict[str, Array]
@@ -98,7 +99,7 @@ def to_array(name: str, values: pa.Array) -> Array:
     while True:
         if values.null_count:
             raise _null_error(name)
-        if not _is_list(values.type):
+        if not is_list(values.type):
             leaves = _leaves(name, values)
             return leaves.reshape(*shape, *leaves.shape[1:])
         if len(shape) > MAX_NESTING:
@@ -169,10 +170,6 @@ def _leaves(name: str, values: pa.Array) -> Array:
             "string, bytes, an array of those or a vector, or drop it."
         )
     return np.asarray(values.to_numpy(zero_copy_only=False))
-
-
-def _is_list(kind: pa.DataType) -> bool:
-    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
 
 
 def _is_plain(kind: pa.DataType) -> bool:

@@ -6,6 +6,7 @@ A feature is a list column. A SequenceExample's feature list is a column of list
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import pyarrow as pa
@@ -16,7 +17,7 @@ from tfos_app.errors import SpecError
 from tfos_app.formats import wire
 from tfos_app.formats.feature import FeatureColumn, encode_feature, list_depth, only_kind
 from tfos_app.formats.feature_list import FeatureListColumn, encode_feature_list, steps_of
-from tfos_app.formats.messages import Example, Feature, Kind
+from tfos_app.formats.messages import BytesList, Example, Feature, Kind
 
 _CONTEXT, _FEATURE_LISTS = 1, 2
 _NOT_AN_EXAMPLE = (
@@ -136,20 +137,21 @@ def encode_examples(batch: pa.RecordBatch, *, sequences: bool = False) -> list[b
     check_names(batch.schema.names)
     if not batch.num_rows or not batch.num_columns:
         return [b""] * int(batch.num_rows)
-    entries: dict[int, list[pa.Array]] = defaultdict(list)
+    entries: dict[int, list[wire.Pieces]] = defaultdict(list)
     for name, column in zip(batch.schema.names, batch.columns, strict=True):
-        if sequences and list_depth(column.type) > 1:
-            entries[_FEATURE_LISTS].append(_map_entry(name, encode_feature_list(name, column)))
-        else:
-            entries[_CONTEXT].append(_map_entry(name, encode_feature(name, column)))
-    maps = [wire.wrap_field(part, wire.concatenate(*entries[part])) for part in sorted(entries)]
-    records: list[bytes] = (wire.concatenate(*maps) if maps[1:] else maps[0]).to_pylist()
+        is_nested = sequences and list_depth(column.type) > 1
+        values = (encode_feature_list if is_nested else encode_feature)(name, column)
+        entries[_FEATURE_LISTS if is_nested else _CONTEXT].append(_map_entry(name, column, values))
+    maps = [reduce(wire.Pieces.then, entries[part]).as_field(part) for part in sorted(entries)]
+    records: list[bytes] = reduce(wire.Pieces.then, maps).joined().to_pylist()
     return records
 
 
-def _map_entry(name: str, values: pa.Array) -> pa.Array:
-    key = wire.wrap_field(1, pa.array([name.encode()], pa.large_binary()))[0].as_py()
-    return wire.wrap_field(1, wire.concatenate(key, wire.wrap_field(2, values))).fill_null(b"")
+def _map_entry(name: str, column: pa.Array, values: wire.Pieces) -> wire.Pieces:
+    is_there = column.is_valid().to_numpy(zero_copy_only=False)
+    # An entry's key is field 1, as a BytesList's value is.
+    key = wire.Pieces.repeating(BytesList(value=[name.encode()]).SerializeToString(), is_there)
+    return key.then(values.as_field(2, is_there)).as_field(1, is_there)
 
 
 class _Cells:

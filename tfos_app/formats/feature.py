@@ -112,7 +112,7 @@ def kind_to_write(name: str, column_type: pa.DataType) -> Kind:
         return Kind.FLOAT
     if pa.types.is_dictionary(column_type):
         return kind_to_write(name, column_type.value_type)
-    item = column_type.value_type if _is_list(column_type) else column_type
+    item = column_type.value_type if is_list(column_type) else column_type
     if pa.types.is_integer(item) or pa.types.is_boolean(item):
         return Kind.INT64
     if pa.types.is_floating(item):
@@ -131,21 +131,21 @@ def unwritable(name: str, type_name: str) -> SpecError:
 
 
 def list_depth(column_type: pa.DataType) -> int:
-    return 1 + list_depth(column_type.value_type) if _is_list(column_type) else 0
+    return 1 + list_depth(column_type.value_type) if is_list(column_type) else 0
 
 
 def leaf_type(column_type: pa.DataType) -> pa.DataType:
-    return leaf_type(column_type.value_type) if _is_list(column_type) else column_type
+    return leaf_type(column_type.value_type) if is_list(column_type) else column_type
 
 
-def encode_feature(name: str, column: pa.Array) -> pa.Array:
-    """A serialized Feature for each row; null where the row is null."""
+def encode_feature(name: str, column: pa.Array) -> wire.Pieces:
+    """A serialized Feature for each row; empty where the row is null."""
     kind = kind_to_write(name, column.type)
     if vectors.is_vector(column.type):
         column = vectors.to_lists(column)
     elif pa.types.is_dictionary(column.type):
         column = column.dictionary_decode()
-    if _is_list(column.type):
+    if is_list(column.type):
         values, lengths = column.flatten(), pc.list_value_length(column).fill_null(0)
     else:
         values, lengths = column.drop_null(), column.is_valid()
@@ -155,20 +155,19 @@ def encode_feature(name: str, column: pa.Array) -> pa.Array:
             "Fill or remove such elements."
         )
     groups = wire.offsets_of(lengths.to_numpy(zero_copy_only=False))
-    features = wire.wrap_field(kind, _encode_lists(name, kind, values, groups))
-    return pc.if_else(column.is_valid(), features, None) if column.null_count else features
+    is_there = column.is_valid().to_numpy(zero_copy_only=False) if column.null_count else None
+    return _encode_lists(name, kind, values, groups).as_field(kind, is_there)
 
 
-def _encode_lists(name: str, kind: Kind, values: pa.Array, groups: wire.Offsets) -> pa.Array:
+def _encode_lists(name: str, kind: Kind, values: pa.Array, groups: wire.Offsets) -> wire.Pieces:
     if kind is Kind.BYTES:
-        data, offsets = wire.buffers_of(wire.wrap_field(1, values.cast(pa.large_binary())))
-        return wire.binary_array(data, offsets[groups])
+        return wire.Pieces.of(values.cast(pa.large_binary())).as_field(1).grouped(groups)
     if kind is Kind.FLOAT:
         packed = wire.binary_array(values.cast(pa.float32()).to_numpy(), groups * 4)
     else:
         packed = wire.encode_varints(_as_integers(name, values).to_numpy(), groups)
     # Like protobuf itself, write no packed run for an empty list.
-    return pc.if_else(np.diff(groups) > 0, wire.wrap_field(1, packed), b"")
+    return wire.Pieces.of(packed).as_field(1, where=np.diff(groups) > 0)
 
 
 def _as_integers(name: str, values: pa.Array) -> pa.Array:
@@ -182,5 +181,5 @@ def _as_integers(name: str, values: pa.Array) -> pa.Array:
         ) from None
 
 
-def _is_list(column_type: pa.DataType) -> bool:
+def is_list(column_type: pa.DataType) -> bool:
     return isinstance(column_type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)

@@ -40,9 +40,7 @@ class FeatureListColumn:
         return pa.ListArray.from_arrays(self._offsets, steps, mask=self._missing)
 
 
-def encode_feature_list(name: str, column: pa.Array) -> pa.Array:
-    """A serialized FeatureList for each row; null where the row is null."""
-    steps = encode_feature(name, column.flatten()).fill_null(b"")
-    data, offsets = wire.buffers_of(wire.wrap_field(1, steps))
+def encode_feature_list(name: str, column: pa.Array) -> wire.Pieces:
+    """A serialized FeatureList for each row; empty where the row is null."""
     groups = wire.offsets_of(pc.list_value_length(column).fill_null(0).to_numpy())
-    return pc.if_else(column.is_valid(), wire.binary_array(data, offsets[groups]), None)
+    return encode_feature(name, column.flatten()).as_field(1).grouped(groups)

@@ -4,6 +4,7 @@ import io
 import re
 import struct
 from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
 from typing import IO
 
 import google_crc32c
@@ -14,6 +15,8 @@ from tfos_app.formats.compression import DamagedStream, content_of, looks_compre
 MAX_RECORD_BYTES = 256 << 20
 
 _HEADER = struct.Struct("<QI")
+# The records of a data set have few different lengths.
+_LENGTHS_KEPT = 4096
 # A length below 4 GiB, and a checksum that is not just more zeros.
 _MAYBE_HEADER = re.compile(rb"(?=(....\0{4}(?!\0{4})....))", re.DOTALL)
 _BAD_LENGTH = "bad checksum on the length, so the file is damaged or is not TFRecord"
@@ -78,8 +81,7 @@ def frame_records(payloads: Iterable[bytes]) -> bytes:
     for payload in payloads:
         if len(payload) > MAX_RECORD_BYTES:
             raise SpecError(f"Cannot write a row: {_too_long(len(payload))}")
-        length = len(payload).to_bytes(8, "little")
-        pieces += (length, _checksum(length), payload, _checksum(payload))
+        pieces += (_header(len(payload)), payload, _checksum(payload))
     return b"".join(pieces)
 
 
@@ -109,6 +111,12 @@ def _too_long(length: int) -> str:
     return f"a record of {length:,} bytes is past {limit}. Split it into smaller records."
 
 
+@lru_cache(maxsize=_LENGTHS_KEPT)
+def _header(length: int) -> bytes:
+    return (encoded := length.to_bytes(8, "little")) + _checksum(encoded)
+
+
+@lru_cache(maxsize=_LENGTHS_KEPT)
 def _is_header(header: bytes) -> bool:
     return header[8:] == _checksum(header[:8])
 

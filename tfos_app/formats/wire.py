@@ -1,6 +1,6 @@
 """Protobuf's wire format for a whole batch at a time, on NumPy and Arrow buffers."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -9,8 +9,10 @@ from numpy.typing import NDArray
 
 Bytes = NDArray[np.uint8]
 Offsets = NDArray[np.int64]
+Mask = NDArray[np.bool_]
 
 _MAX_VARINT_BYTES = 10
+_NO_SEPARATOR = pa.scalar(b"", pa.large_binary())
 
 
 def binary_array(data: NDArray[Any], offsets: Offsets) -> pa.Array:
@@ -92,17 +94,38 @@ def _decode_bytes(data: Bytes, offsets: Offsets) -> tuple[NDArray[np.int64], Off
     return np.delete(data, seconds).astype(np.int64), offsets - np.searchsorted(seconds, offsets)
 
 
-def concatenate(*parts: pa.Array | bytes) -> pa.Array:
-    """Joins byte strings row by row. A null part makes the row null."""
-    arrays = [pa.scalar(p, pa.large_binary()) if isinstance(p, bytes) else p for p in (*parts, b"")]
-    return pc.binary_join_element_wise(*arrays)
+class Pieces(NamedTuple):
+    """A byte string for each row, kept in parts so that nesting it copies nothing."""
 
+    parts: list[pa.Array]
+    lengths: Offsets
 
-def wrap_field(number: int, payloads: pa.Array) -> pa.Array:
-    """Each payload as a length-delimited field."""
-    lengths = np.diff(buffers_of(payloads)[1])
-    prefixes = encode_varints(lengths, np.arange(len(lengths) + 1))
-    return concatenate(bytes([number << 3 | 2]), prefixes, payloads)
+    @classmethod
+    def of(cls, strings: pa.Array) -> "Pieces":
+        return cls([strings], np.diff(buffers_of(strings)[1]))
+
+    @classmethod
+    def repeating(cls, text: bytes, where: Mask) -> "Pieces":
+        data = np.frombuffer(text * int(where.sum()), np.uint8)
+        return cls.of(binary_array(data, offsets_of(where * len(text))))
+
+    def then(self, other: "Pieces") -> "Pieces":
+        return Pieces(self.parts + other.parts, self.lengths + other.lengths)
+
+    def as_field(self, number: int, where: Mask | None = None) -> "Pieces":
+        """Length-delimited. The rows that `where` leaves out must be empty, and stay so."""
+        where = np.ones(len(self.lengths), np.bool_) if where is None else where
+        heads = np.full(2 * int(where.sum()), number << 3 | 2)
+        heads[1::2] = self.lengths[where]
+        return Pieces.of(encode_varints(heads, offsets_of(where * 2))).then(self)
+
+    def joined(self) -> pa.Array:
+        return pc.binary_join_element_wise(*self.parts, _NO_SEPARATOR)
+
+    def grouped(self, groups: Offsets) -> "Pieces":
+        """One string for each span of rows."""
+        data, offsets = buffers_of(self.joined())
+        return Pieces.of(binary_array(data, offsets[groups]))
 
 
 def unwrap_field(data: Bytes, starts: Offsets, ends: Offsets) -> tuple[Bytes, Offsets] | None:

@@ -1,13 +1,11 @@
 """TensorFlow inside a Spark task."""
 
 import contextlib
-import gc
 import os
-from functools import cache
 
 import tensorflow as tf
 
-_freeze_once = cache(gc.freeze)
+from tfos_app import task_heap
 
 
 def fit_to_task() -> None:
@@ -16,8 +14,7 @@ def fit_to_task() -> None:
 
     if (task := TaskContext.get()) is None:
         return
-    # After each task Spark collects garbage, and would walk TensorFlow's million lasting objects.
-    _freeze_once()
+    task_heap.settle()
     # Several workers may share a GPU.
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
     if gpus := task.resources().get("gpu"):

@@ -15,6 +15,7 @@ from tfos_app.errors import SpecError
 from tfos_app.feed.columns import convertible_columns, from_arrow
 from tfos_app.feed.rows import batches_from_rows
 from tfos_app.feed.sources import file_batches, file_splits
+from tfos_app.formats.array_blocks import restored_batch
 from tfos_app.inference.devices import fit_to_task
 from tfos_app.inference.loading import Loading, resolve, scorer_for
 from tfos_app.task_errors import marking_errors, unmarking_errors
@@ -72,7 +73,7 @@ def _tallies(scorer: Scorer, data: Any, columns: Sequence[str] | None) -> list[A
         return list(scorer.tally(batch for s in splits for batch in file_batches(s, columns)))
     from pyspark import RDD
 
-    from tfos_app.frames import check_columns, select_plain
+    from tfos_app.frames import check_columns, select_for_python
 
     if isinstance(data, RDD):
         return session.collect(data.mapPartitions(partial(_tally_rows, scorer, columns)))
@@ -82,7 +83,7 @@ def _tallies(scorer: Scorer, data: Any, columns: Sequence[str] | None) -> list[A
         raise SpecError("a stream has no last row. Call evaluate in writeStream.foreachBatch.")
     check_columns(data, columns := columns or data.columns)
     task = partial(_tally_arrow, scorer, columns)
-    rows = session.collect(select_plain(data, columns).mapInArrow(task, "tally binary"))
+    rows = session.collect(select_for_python(data, columns).mapInArrow(task, "tally binary"))
     return [pickle.loads(row.tally) for row in rows]
 
 
@@ -97,7 +98,7 @@ def _tally_arrow(
 ) -> Iterator[pa.RecordBatch]:
     fit_to_task()
     with marking_errors():
-        named = (batch.rename_columns(list(columns)) for batch in batches if batch.num_rows)
+        named = (restored_batch(batch, columns) for batch in batches if batch.num_rows)
         for tally in scorer.tally(
             map(convertible_columns if scorer.preprocess else from_arrow, named)
         ):

@@ -15,7 +15,8 @@ from tfos_app import session
 from tfos_app.errors import SpecError
 from tfos_app.feed.columns import convertible_columns, from_arrow
 from tfos_app.feed.rows import batches_from_rows
-from tfos_app.frames import check_columns, exact_column, plain_column
+from tfos_app.formats.array_blocks import restored
+from tfos_app.frames import check_columns, column_for_python, exact_column, numbered
 from tfos_app.inference.devices import fit_to_task
 from tfos_app.inference.loading import Loading, scorer_for
 from tfos_app.storage.settings import carried
@@ -85,7 +86,7 @@ class _Task:
     finish: Callable[[Any], Any]
     output_type: pa.DataType
 
-    def start(self, _: object = None) -> Callable[[Sequence[pa.Array]], pa.Array]:
+    def start(self) -> Callable[[Sequence[pa.Array]], pa.Array]:
         fit_to_task()
         return partial(self._score, self.origin.newest(self.scorer) if self.origin else self.scorer)
 
@@ -113,10 +114,11 @@ def _by_function(task: _Task, df: DataFrame, output: str) -> DataFrame:
     start = carried(task.start)
 
     def score(batches: Iterator[tuple[pa.Array, ...]]) -> Iterator[pa.Array]:
-        scoring = start(None)
-        return (scoring(batch if isinstance(batch, tuple) else [batch]) for batch in batches)
+        scoring = start()
+        for batch in batches:
+            yield scoring([*map(restored, batch if isinstance(batch, tuple) else [batch])])
 
-    inputs = [plain_column(df, name) for name in task.columns]
+    inputs = [column_for_python(df, name) for name in task.columns]
     function = _arrow_udf(score, from_arrow_type(task.output_type))
     return df.withColumn(output, function(*inputs))
 
@@ -126,11 +128,11 @@ def _by_map(task: _Task, df: DataFrame, output: str) -> DataFrame:
     start, positions = carried(task.start), [df.columns.index(name) for name in task.columns]
 
     def score(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        scoring = start(None)
+        scoring = start()
         for batch in batches:
             yield batch.append_column("output", scoring([batch.column(n) for n in positions]))
 
-    plain = df.toDF(*(f"c{n}" for n in range(len(df.columns))))
+    plain = numbered(df)
     added = StructField("output", from_arrow_type(task.output_type))
     return plain.mapInArrow(score, StructType([*plain.schema, added])).toDF(*df.columns, output)
 

@@ -15,7 +15,7 @@ from tfos_app.control import network
 from tfos_app.control.messages import Ticket, Work
 from tfos_app.errors import LaunchError, SpecError
 from tfos_app.feed.sources import SparkSource
-from tfos_app.frames import select_plain, small_arrow_batches
+from tfos_app.frames import select_for_python, small_arrow_batches
 from tfos_app.launch import spark_slots, spark_tasks
 from tfos_app.launch.spark_errors import explain
 from tfos_app.session import active_session
@@ -83,7 +83,7 @@ class SparkLauncher:
         if isinstance(data, RDD):
             return data.mapPartitions(partial(spark_tasks.deal_rows, source.dealer, task_of))
         deal = partial(spark_tasks.deal_arrow, source.dealer, task_of)
-        frame = select_plain(data, source.dealer.columns or ())
+        frame = select_for_python(data, source.dealer.columns or ())
         with small_arrow_batches(frame.sparkSession):
             parcels: RDD[Any] = frame.mapInArrow(deal, "task int, parcel binary").rdd
         return parcels.map(tuple)

@@ -8,11 +8,13 @@ from typing import Any
 import pyarrow as pa
 from pyspark import BarrierTaskContext, TaskContext
 
+from tfos_app import task_heap
 from tfos_app.control.messages import Ticket
 from tfos_app.control.network import resolve_host
 from tfos_app.feed.columns import Batch, from_arrow
 from tfos_app.feed.deal import Dealer
 from tfos_app.feed.rows import batches_from_rows
+from tfos_app.formats.array_blocks import restored_batch
 from tfos_app.launch.spark_slots import Plan
 from tfos_app.node.agent import host_nodes
 from tfos_app.node.process import Seat
@@ -23,7 +25,7 @@ from tfos_app.topology import Node
 def deal_arrow(
     dealer: Dealer, task_of: dict[Node, int], batches: Iterable[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
-    named = (batch.rename_columns(dealer.columns) for batch in batches if batch.num_rows)
+    named = (restored_batch(batch, dealer.columns or ()) for batch in batches if batch.num_rows)
     for task, parcel in _deal(dealer, task_of, map(from_arrow, named)):
         yield pa.record_batch({"task": pa.array([task], pa.int32()), "parcel": [parcel]})
 
@@ -65,6 +67,7 @@ def spark_scratch() -> str | None:
 def _deal(
     dealer: Dealer, task_of: dict[Node, int], batches: Iterable[Batch]
 ) -> Iterator[tuple[int, bytes]]:
+    task_heap.settle()
     with marking_errors():
         for node, parcel in dealer.deal(_context().partitionId(), batches):
             yield task_of[node], pickle.dumps((node, parcel), pickle.HIGHEST_PROTOCOL)

@@ -107,9 +107,9 @@ class _Carrier:
     settings: Settings
     task: Callable[..., Any]
 
-    def call(self, argument: Any) -> Any:
+    def call(self, *arguments: Any) -> Any:
         adopt(self.settings)
-        return self.task(argument)
+        return self.task(*arguments)
 
 
 def _filled(values: Mapping[str, str]) -> dict[str, str]:

@@ -23,9 +23,9 @@ from tfos_app.formats.files import Split
 from tfos_app.formats.output import Mode, Part, StagedOutput
 from tfos_app.formats.record_writer import RecordWriter
 from tfos_app.formats.records import EXAMPLE, RAW, Findings, RecordReader, record_type_of
-from tfos_app.formats.tasks import count_tasks
 from tfos_app.session import Resolver
 from tfos_app.storage import settings
+from tfos_app.tfrecords.tasks import count_tasks
 
 _READ_OPTIONS = ("recordType", "skipCorrupt")
 _WRITE_OPTIONS = ("recordType", "compression", "codec")

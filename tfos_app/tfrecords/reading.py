@@ -12,12 +12,12 @@ from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema
 from pyspark.sql.types import StructType
 
 from tfos_app.errors import SpecError
-from tfos_app.formats import tasks
 from tfos_app.formats.files import Split
 from tfos_app.formats.records import EXAMPLE, RAW, Findings, RecordReader, record_type_of
 from tfos_app.session import collect, resolve
 from tfos_app.spec import check_flag
 from tfos_app.storage.settings import carried
+from tfos_app.tfrecords import tasks
 
 PathLike = str | os.PathLike[str]
 

@@ -10,16 +10,16 @@ from pyspark.sql import Column, DataFrame, types
 from pyspark.sql.pandas.types import to_arrow_type
 
 from tfos_app.errors import SpecError
-from tfos_app.formats import tasks
 from tfos_app.formats.example import check_names
 from tfos_app.formats.feature import unwritable
 from tfos_app.formats.output import Mode, StagedOutput, is_ignored
 from tfos_app.formats.record_writer import RecordWriter
 from tfos_app.formats.records import EXAMPLE, SEQUENCE_EXAMPLE
-from tfos_app.frames import check_columns, small_arrow_batches
+from tfos_app.frames import check_columns, numbered, select_for_python, small_arrow_batches
 from tfos_app.session import collect, resolve
 from tfos_app.storage.settings import carried
 from tfos_app.task_errors import unmarking_errors
+from tfos_app.tfrecords import tasks
 
 _LEAVES = (
     types.IntegralType,
@@ -62,7 +62,6 @@ def write_tfrecords(
 
 
 def _writable(df: DataFrame, writer: RecordWriter) -> DataFrame:
-    """The columns under plain names, since Spark would parse a dot or a backtick in a name."""
     check_names(df.columns)
     check_names(writer.partition_by)
     check_columns(df, writer.partition_by)
@@ -70,15 +69,15 @@ def _writable(df: DataFrame, writer: RecordWriter) -> DataFrame:
     for field in stored:
         _check_type(field, deepest=2 if writer.record_type == SEQUENCE_EXAMPLE else 1)
     writer.check(pa.schema([(field.name, to_arrow_type(field.dataType)) for field in stored]))
-    plain = df.toDF(*(f"c{index}" for index in range(len(df.columns))))
+    plain = numbered(df)
     if not writer.partition_by:
-        return plain
+        return select_for_python(plain, plain.columns)
     keys = {
         f"c{index}": _as_folder_name(plain[index], field)
         for index, field in enumerate(df.schema)
         if field.name in writer.partition_by
     }
-    return plain.withColumns(keys).sortWithinPartitions(*keys)
+    return select_for_python(plain.withColumns(keys).sortWithinPartitions(*keys), plain.columns)
 
 
 def _check_type(field: types.StructField, deepest: int) -> None:

@@ -5,7 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import pyarrow as pa
 
+from tfos_app import task_heap
 from tfos_app.errors import SpecError
+from tfos_app.formats.array_blocks import restored_batch
 from tfos_app.formats.files import Split, naming_file
 from tfos_app.formats.output import StagedOutput
 from tfos_app.formats.record_writer import RecordWriter
@@ -61,12 +63,14 @@ def write_task(
     writer: RecordWriter, output: StagedOutput, names: Sequence[str], batches: Batches
 ) -> Iterator[pa.RecordBatch]:
     """Stages a partition under these column names, and reports its files."""
+    task_heap.settle()
     with marking_errors():
-        parts = writer.write(output, (batch.rename_columns(names) for batch in batches))
+        parts = writer.write(output, (restored_batch(batch, names) for batch in batches))
     yield from map(_report, parts)
 
 
 def _chosen(splits: Sequence[Split], indexes: Batches) -> list[Split]:
+    task_heap.settle()
     return [splits[index] for batch in indexes for index in batch.column(0).to_pylist()]
 
 
