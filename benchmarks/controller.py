@@ -3,6 +3,7 @@
 Usage: python -m benchmarks.controller [NODES]
 """
 
+import itertools
 import multiprocessing
 import pickle
 import resource
@@ -63,15 +64,17 @@ def agent(ticket: messages.Ticket, node: Node, channels: list[Channel], facts: H
 
 def worker(ticket: messages.Ticket, node: Node, channels: list[Channel]) -> None:
     times = [time.time()]
+    routes = itertools.cycle([messages.Route.TO_CHIEF, messages.Route.FROM_CHIEF])
     for message in (channel := joined(ticket, messages.NodeHello(node), channels)):
         if isinstance(message, messages.Code):
             channel.send(messages.Ready())
         elif isinstance(message, messages.Go | messages.Gathered):
-            times.append(time.time())
+            if (route := next(routes)) is messages.Route.TO_CHIEF:
+                times.append(time.time())
             if len(times) > MEETINGS + 1:
                 channel.send(messages.Returned(pickle.dumps(times)))
             else:
-                channel.send(messages.Gather(True, False, bytes(VOTE_BYTES)))
+                channel.send(messages.Gather(True, route, bytes(VOTE_BYTES)))
 
 
 class Simulation:

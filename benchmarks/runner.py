@@ -32,7 +32,8 @@ class Runner:
     def _record(self, contender: Contender, results: Results) -> None:
         try:
             self._prepare(contender)
-            results.add(contender.name, self._measure(contender))
+            results.add(contender.name, outcome := self._measure(contender))
+            print(f"  {outcome.summary()}", file=sys.stderr)
         except TrialFailed as failure:
             print(failure, file=sys.stderr)
             results.fail(contender.name, str(failure))

@@ -59,6 +59,11 @@ class Outcome:
     def updates_per_s(self) -> float | None:
         return self.rows_per_s and self.rows_per_s / BATCH_SIZE
 
+    def summary(self) -> str:
+        figures = {"rows/s": self.rows_per_s, "s in all": self.call_s}
+        figures |= {f"rows/s ({work})": rate for work, rate in self.rates.items()}
+        return ", ".join(f"{value:,.1f} {unit}" for unit, value in figures.items() if value)
+
 
 def good_enough(outcome: Outcome) -> Outcome:
     if outcome.accuracy < GOOD_ENOUGH:

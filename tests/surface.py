@@ -14,11 +14,12 @@ from tfos_app.cli import app
 
 PAGE = ROOT / "docs" / "reference.md"
 # Users get these, and never make them.
-RETURNED = ("Context", "FitResult", "RunResult", "TFCluster")
+RETURNED = ("Context", "FitResult", "RunResult", "SyncResult", "TFCluster")
 INTRODUCTION = """# Reference
 
 These names and commands are the whole public surface, and keep working in later releases. Every
-other module and name is private. The [manual](README.md) explains them.
+other module and name is private, also `tfos_app.mnist`, which serves the example jobs. The
+[manual](README.md) explains them.
 """
 
 

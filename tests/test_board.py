@@ -23,7 +23,7 @@ from tests.test_summary_writer import write
 from tfos_app import storage
 from tfos_app.cli import app
 from tfos_app.monitoring.board import board_during
-from tfos_app.monitoring.mirror import Mirror
+from tfos_app.monitoring.event_copy import EventCopy
 
 full = pytest.mark.full
 QUIET_BROWSER = [
@@ -136,7 +136,7 @@ def test_the_mirror_follows_new_grown_and_deleted_files(tmp_path):
     for name in names:
         storage.write_bytes(str(store / name), b"one")
     copy.mkdir()
-    mirror = Mirror(str(store), copy)
+    mirror = EventCopy(str(store), copy)
 
     def refreshed():
         mirror.refresh(threading.Event())

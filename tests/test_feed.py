@@ -90,7 +90,7 @@ def test_synchronous_batches_are_whole_and_in_proportion(held, batch_size):
     assert sizes.sum(0).tolist() == [batch_size] * whole + [rest] * bool(rest)
     assert sizes.sum(1).tolist() == held and sizes.min() >= 0
     assert np.abs(sizes - np.outer(held, sizes.sum(0)) / sum(held)).max() < 4
-    np.testing.assert_allclose(sum(plan.shares for plan in plans), 1)
+    np.testing.assert_allclose(sum(plan.fractions for plan in plans), 1)
 
 
 @given(counts, st.integers(1, 70))

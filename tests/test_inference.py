@@ -4,6 +4,8 @@ import os
 
 import keras
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import tensorflow as tf
 from pyspark.ml.linalg import Vectors
@@ -57,6 +59,17 @@ def test_evaluate_covers_all_rows_of_any_source(spark, model, tmp_path):
     with pytest.raises(tfos.SpecError, match="column 'label' has a null"):
         nulls = frame.selectExpr("features", "nullif(label, 1) as label")
         tfos.evaluate(model, nulls, x="features", y="label")
+
+
+def test_evaluate_weighs_each_outputs_loss_by_rows(tmp_path):
+    features = keras.Input((6,))
+    model = keras.Model(features, [keras.layers.Dense(1, name=n)(features) for n in "ab"])
+    model.compile(loss=["mse", "mae"])
+    columns = models.table(10)
+    pq.write_table(pa.table({k: v.tolist() for k, v in columns.items()}), tmp_path / "rows")
+    expected = model.test_on_batch(columns["features"], [columns["amount"]] * 2, return_dict=True)
+    scores = tfos.evaluate(model, tmp_path / "rows", x="features", y=["amount"] * 2, batch_size=7)
+    assert scores == pytest.approx(expected, rel=1e-5)
 
 
 def test_what_is_not_a_model_is_named(tmp_path):

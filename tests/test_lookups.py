@@ -6,7 +6,7 @@ import pytest
 
 from tfos_app.training import anatomy, ps_placement
 from tfos_app.training.inputs import Inputs
-from tfos_app.training.recipe import Roles
+from tfos_app.training.recipe import ColumnUses
 
 
 class Peeking(keras.layers.Layer):
@@ -26,7 +26,7 @@ def values_sent_back(rows, optimizer, peeks=False):
     model = keras.Model(ids, keras.layers.Dense(1)(Peeking(embedding)(hidden) if peeks else hidden))
     model.compile(optimizer, "mse")
     sample = {"x": np.ones(1, int), "y": np.ones(1)}
-    (update,) = anatomy.examine(model, Inputs(model, Roles("x", "y")), sample).updates
+    (update,) = anatomy.examine(model, Inputs(model, ColumnUses("x", "y")), sample).updates
     assert len(update.sparse) == 1
     return sum(np.prod(variable.shape) for variable in ps_placement.returned(update))
 

@@ -20,7 +20,7 @@ from tfos_app.feed.share import Dataset
 from tfos_app.runs.checkpoints import Checkpoints
 from tfos_app.runs.folder import RunFolder
 from tfos_app.training.fingerprint import fingerprint, require_same
-from tfos_app.training.recipe import Roles
+from tfos_app.training.recipe import ColumnUses
 
 full = pytest.mark.full
 TWO = tfos.Cluster(2)
@@ -192,7 +192,7 @@ def test_a_checkpoint_as_initial_weights(spark, tmp_path):
 
 def fingerprint_of(build=models.classifier, key_sum=1, **changes):
     call = {
-        "roles": Roles("x", "y"),
+        "uses": ColumnUses("x", "y"),
         "class_weight": None,
         "batch_size": 8,
         "seed": 0,
@@ -207,7 +207,7 @@ def fingerprint_of(build=models.classifier, key_sum=1, **changes):
     ("change", "message"),
     [
         ({"key_sum": 2}, "other data"),
-        ({"roles": Roles("x", "z")}, r"other data: data\.y was 'y' and is now 'z'"),
+        ({"uses": ColumnUses("x", "z")}, r"other data: data\.y was 'y' and is now 'z'"),
         ({"build": lambda: models.classifier(None, keras.layers.ReLU())}, "other model"),
         ({"build": lambda: models.classifier(keras.optimizers.SGD())}, "other optimizer.*SGD"),
         ({"build": lambda: models.classifier(keras.optimizers.Adam(0.5))}, "learning_rate was"),

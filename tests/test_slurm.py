@@ -14,6 +14,7 @@ import tfos_app as tfos
 from tests.commands import ROOT, run, slurm_jobs
 from tests.processes import wait_until
 from tfos_app.mnist import data
+from tfos_app.slurm import queries
 from tfos_app.slurm.hostlist import expand_hosts
 
 pytestmark = [pytest.mark.full, pytest.mark.usefixtures("slurm")]
@@ -39,6 +40,16 @@ def test_host_lists_expand_as_scontrol_expands_them():
     draw = random.Random(0)
     for text in (expression(draw) for _ in range(300)):
         assert expand_hosts(text) == run("scontrol", "show", "hostnames", text).split(), text
+
+
+def test_a_users_standing_filter_hides_no_job(monkeypatch):
+    job = run("sbatch", "--parsable", "--hold", "--output=/dev/null", "--wrap=true").strip()
+    try:
+        with monkeypatch.context() as patch:
+            patch.setenv("SQUEUE_NAMES", "another")
+            assert queries.job_state(job).is_queued
+    finally:
+        run("scancel", job)
 
 
 CONFIG = """

@@ -76,9 +76,17 @@ def test_the_namenode_comes_from_hadoop_settings(tmp_path, monkeypatch):
 def test_a_bare_host_gets_the_default_port_unless_it_is_a_service(tmp_path, monkeypatch):
     write_conf(tmp_path, monkeypatch, [("dfs.ha.namenodes.prod", "a,b")])
     assert client_arguments("hdfs", "prod")[0] == "hdfs://prod"
+    assert client_arguments("hdfs", "prod:8020")[0] == "hdfs://prod"
     assert client_arguments("hdfs", "host")[0] == "hdfs://host:8020"
     with pytest.raises(SpecError, match="HOST:PORT"):
         client_arguments("hdfs", "host:port")
+
+
+def test_a_container_names_the_namenode_as_its_token_does(tmp_path, monkeypatch):
+    monkeypatch.setenv("HADOOP_TOKEN_FILE_LOCATION", "container_tokens")
+    assert client_arguments("hdfs", "localhost:1")[0] == "hdfs://127.0.0.1:1"
+    write_conf(tmp_path, monkeypatch, [("hadoop.security.token.service.use_ip", "false")])
+    assert client_arguments("hdfs", "localhost:1")[0] == "hdfs://localhost:1"
 
 
 @given(messy_paths, file_systems, file_systems)

@@ -66,6 +66,12 @@ def test_executors_with_several_slots_are_fewer_and_larger():
     assert "spark.executor.memoryOverhead=4480m" in words
 
 
+def test_files_named_by_sparks_own_properties_are_shipped():
+    words = dry_run("--conf", "spark.files=a.txt", "--conf", "spark.archives=b.zip#b", JOB)
+    assert "a.txt" in after(words, "--files").split(",")
+    assert "b.zip#b" in after(words, "--archives").split(",")
+
+
 def test_the_users_own_sizes_stand():
     own = ("--conf", "spark.executor.instances=9", "--conf", "spark.executor.memoryOverhead=7g")
     words = dry_run(*own, JOB)

@@ -3,6 +3,7 @@ import os
 from datetime import date
 from pathlib import Path
 
+import pyarrow as pa
 import pytest
 from pyspark.ml.linalg import Vectors, VectorUDT
 from pyspark.sql import functions as F
@@ -11,7 +12,9 @@ from pyspark.sql.types import StructField, StructType
 from tests.test_formats_files import folder, parquet, rows, tfrecord
 from tfos_app import read_tfrecords, register_tfrecords, storage, write_tfrecords
 from tfos_app.errors import SpecError
+from tfos_app.formats.array_blocks import restored_batch
 from tfos_app.formats.tfrecord import frame_records
+from tfos_app.frames import select_for_python
 
 FIXTURE = Path(__file__).parent / "fixtures" / "tfrecords-v1"
 
@@ -46,6 +49,27 @@ def test_types_vectors_and_odd_names_round_trip(spark, tmp_path):
         (0, None, [], [0.0, 3.0]),
         (None, b"", None, None),
     ]
+
+
+@pytest.mark.parametrize("shuffled", [False, True], ids=["interpreted", "compiled"])
+def test_arrays_of_numbers_cross_as_blocks(spark, shuffled):
+    values = [[1, -2], None, [], [-113, 4], [3, None], [-113, None]]
+    kinds = ["tinyint", "smallint", "int", "bigint", "float", "double"]
+    arrays = (f"array({', '.join(map(str, row))})" if row is not None else "null" for row in values)
+    query = "select * from values " + ", ".join(f"({n}, {a})" for n, a in enumerate(arrays))
+    frame = spark.sql(query.replace("None", "null"))
+    frame = (frame.repartition(1) if shuffled else frame).selectExpr(
+        *(f"cast(col2 as array<{kind}>) as {kind}" for kind in kinds)
+    )
+
+    def restore(batches):
+        for batch in batches:
+            assert all(pa.types.is_struct(column.type) for column in batch.columns)
+            yield restored_batch(batch, kinds)
+
+    crossed = select_for_python(frame, kinds).mapInArrow(restore, frame.schema).collect()
+    # Of an array with a null inside, only that fact arrives.
+    assert [list(row) for row in crossed] == [[row] * 6 for row in [*values[:4], [None], [None]]]
 
 
 def test_the_schema_comes_from_all_files(spark, tmp_path):

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from tfos_app.api.result import FitResult
     from tfos_app.api.running import RunResult, plan, run
     from tfos_app.api.slurm_resolver import SlurmClusterResolver
-    from tfos_app.api.syncing import sync
+    from tfos_app.api.syncing import SyncResult, sync
     from tfos_app.estimator.estimator import Estimator
     from tfos_app.estimator.model import Model
     from tfos_app.inference.evaluating import evaluate
@@ -48,6 +48,7 @@ __all__ = [
     "SpecError",
     "StorageError",
     "SummaryWriter",
+    "SyncResult",
     "TensorFlowOnSpark",
     "TfosError",
     "Timeouts",
@@ -75,6 +76,7 @@ _HOMES = {
     "RunResult": "api.running",
     "SlurmClusterResolver": "api.slurm_resolver",
     "SummaryWriter": "summaries.writer",
+    "SyncResult": "api.syncing",
     "connect": "servers.client",
     "evaluate": "inference.evaluating",
     "fit": "api.fitting",

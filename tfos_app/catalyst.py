@@ -14,7 +14,7 @@ from pyspark.sql import Column, SparkSession, functions, types
 from tfos_app.formats.array_blocks import FIELD_PREFIX
 
 # Java's word for the type, its code for an array of those, Arrow's word, and the bytes of one.
-_NUMBERS = {
+_NUMBERS: dict[types.DataType, tuple[str, str, str, int]] = {
     types.ByteType(): ("Byte", "[B", "int8", 1),
     types.ShortType(): ("Short", "[S", "int16", 2),
     types.IntegerType(): ("Int", "[I", "int32", 4),

@@ -47,7 +47,7 @@ def small_arrow_batches(spark: SparkSession) -> Iterator[None]:
     if spark.version.startswith("3.") or spark.conf.get(_BATCH_BYTES, None) is not None:
         yield
         return
-    spark.conf.set(_BATCH_BYTES, 2 << 20)
+    spark.conf.set(_BATCH_BYTES, 4 << 20)
     try:
         yield
     finally:
@@ -55,4 +55,5 @@ def small_arrow_batches(spark: SparkSession) -> Iterator[None]:
 
 
 def select_for_python(frame: DataFrame, names: Sequence[str]) -> DataFrame:
-    return numbered(frame.select([column_for_python(frame, name) for name in names]))
+    """Under the names that `numbered` gives."""
+    return frame.select([column_for_python(frame, x).alias(f"c{n}") for n, x in enumerate(names)])

@@ -16,6 +16,8 @@ from tfos_app.storage.uris import parse
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
 
+PathLike = str | os.PathLike[str]
+
 # How Hadoop names the source of a value that nobody chose, and of one not chosen for this session.
 _DEFAULT = re.compile(r"core-default\.xml|Set by Spark to default|from AWS_ENDPOINT_URL")
 _INHERITED = re.compile(r"-site\.xml|from AWS_")
@@ -35,7 +37,7 @@ def active_session() -> "SparkSession | None":
     return SparkSession.getActiveSession() or SparkSession.builder.getOrCreate()
 
 
-def resolve(spark: "SparkSession | None", uri: str | os.PathLike[str]) -> str:
+def resolve(spark: "SparkSession | None", uri: PathLike) -> str:
     """The resolved URI that `uri` means to `spark`, or to this host if `spark` is None.
 
     From then on, storage also uses the session's settings for S3 and OBS.
@@ -45,6 +47,11 @@ def resolve(spark: "SparkSession | None", uri: str | os.PathLike[str]) -> str:
     settings.use_spark(*(_connect_properties if _jvm(spark) is None else _store_properties)(spark))
     default_fs = _setting(spark, "fs.defaultFS", "file:///")
     return storage.resolve(uri, default_fs, _working_dir(spark, uri, default_fs))
+
+
+def locate(uri: PathLike) -> str:
+    """`resolve`, for the session that is running, if any."""
+    return resolve(active_session(), uri)
 
 
 def for_spark(uri: str) -> str:
@@ -120,10 +127,12 @@ def _store_properties(spark: "SparkSession") -> tuple[dict[str, str], dict[str, 
     conf = spark._jsparkSession.sessionState().newHadoopConf()
     chosen: dict[str, str] = {}
     inherited: dict[str, str] = {}
-    for name, value in conf.getValByRegex(settings.PROPERTY).items():
+    found = conf.getValByRegex(settings.PROPERTY)
+    # By index, since py4j ends an iteration with a Java exception, which takes 20 ms.
+    for name in found.keySet().toArray():
         source = " ".join(conf.getPropertySources(name) or ())
         if not _DEFAULT.search(source):
-            (inherited if _INHERITED.search(source) else chosen)[name] = value
+            (inherited if _INHERITED.search(source) else chosen)[name] = found.get(name)
     return chosen, inherited
 
 

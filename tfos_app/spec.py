@@ -3,11 +3,18 @@
 import math
 import numbers
 import os
+import re
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
 
 from tfos_app.errors import SpecError
+
+
+def port_range(name: str, text: str) -> range:
+    if not (found := re.fullmatch(r"\s*([0-9]{1,5})\s*-\s*([0-9]{1,5})\s*", text)):
+        raise SpecError(f"{name} takes LOW-HIGH, such as 7000-7099; got {text!r}")
+    return range(int(found[1]), int(found[2]) + 1)
 
 
 def check_count(name: str, value: object, least: int) -> None:

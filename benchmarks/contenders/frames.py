@@ -13,7 +13,7 @@ from benchmarks.trial import WORKERS, Job
 
 PARTITIONS = 2 * WORKERS
 WARM_UP_ROWS = 4000
-SPAN_S = 9
+SPAN_S = 15
 
 
 def local_session(conf: dict[str, str] | None = None) -> SparkSession:

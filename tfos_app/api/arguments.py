@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from tfos_app import session, storage
+from tfos_app import storage
 from tfos_app.controller.job import Job
 from tfos_app.errors import SpecError
 from tfos_app.feed.deal import Dealer
@@ -15,10 +15,9 @@ from tfos_app.launch import surroundings
 from tfos_app.node.runtime import VALIDATION_DATA
 from tfos_app.runs.checkpoints import MARKER
 from tfos_app.runs.folder import RunFolder, fresh_name
+from tfos_app.session import PathLike, for_spark, locate
 from tfos_app.spec import Cluster, Spark, check_count
 from tfos_app.topology import workers_of
-
-PathLike = str | os.PathLike[str]
 
 DEFAULT_RUNS = "tfos-runs"
 
@@ -41,12 +40,12 @@ def is_driver(cluster: Cluster) -> bool:
     return not isinstance(launcher, surroundings.Surroundings) or launcher.task == 0
 
 
-def resolve(uri: PathLike) -> str:
-    return session.resolve(session.active_session(), uri)
+def fresh_run_dir(parent: PathLike, prefix: str = "") -> str:
+    return for_spark(storage.join(locate(parent), prefix + fresh_name()))
 
 
 def run_folder(run_dir: PathLike | None, cluster: Cluster) -> RunFolder:
-    uri = resolve(f"{DEFAULT_RUNS}/{fresh_name()}" if run_dir is None else run_dir)
+    uri = locate(fresh_run_dir(DEFAULT_RUNS) if run_dir is None else run_dir)
     return RunFolder(uri, cluster.timeouts.storage_s)
 
 
@@ -71,7 +70,7 @@ def locate_weights(given: PathLike | None, folder: RunFolder) -> str | None:
     """The file or the checkpoint that `initial_weights` means."""
     if given is None:
         return None
-    uri = resolve(given)
+    uri = locate(given)
     if not folder.has(uri):
         raise SpecError(f"initial_weights {uri} does not exist")
     if uri.endswith((".keras", ".h5")):
@@ -89,7 +88,7 @@ def locate_weights(given: PathLike | None, folder: RunFolder) -> str | None:
 
 def _with_source(job: Job, dealer: Dealer, data: Any) -> Job:
     if isinstance(data, str | os.PathLike):
-        uri = resolve(data)
+        uri = locate(data)
         readings = job.folder.patiently(f"listing {uri}", lambda: plan_readings(uri, dealer))
         return replace(job, readings=[*job.readings, *readings])
     if not isinstance(job.cluster.launcher, Spark):

@@ -14,10 +14,17 @@ from tfos_app.controller.restarts import run_job
 from tfos_app.errors import SpecError
 from tfos_app.monitoring.board import board_during
 from tfos_app.node.runtime import TRAINING_DATA, VALIDATION_DATA
-from tfos_app.runs.folder import RunFolder
+from tfos_app.session import PathLike
 from tfos_app.spec import Cluster, Spark, check_flag
 from tfos_app.topology import workers_of
-from tfos_app.training.recipe import BatchFunction, Columns, FitFunction, Recipe, Roles, detached
+from tfos_app.training.recipe import (
+    BatchFunction,
+    Columns,
+    ColumnUses,
+    FitFunction,
+    Recipe,
+    detached,
+)
 
 
 def fit(
@@ -27,7 +34,7 @@ def fit(
     x: Columns,
     y: Columns | None = None,
     cluster: Cluster | None = None,
-    run_dir: arguments.PathLike | None = None,
+    run_dir: PathLike | None = None,
     epochs: int = 1,
     batch_size: int = 32,
     validation: Any = None,
@@ -40,7 +47,7 @@ def fit(
     max_steps: int | None = None,
     max_restarts: int = 2,
     resume: bool = True,
-    initial_weights: arguments.PathLike | None = None,
+    initial_weights: PathLike | None = None,
     preprocess: BatchFunction | None = None,
     augment: BatchFunction | None = None,
     adapt: bool | Sequence[str] = False,
@@ -64,7 +71,7 @@ def fit(
     folder = arguments.run_folder(run_dir, cluster)
     recipe = Recipe(
         build_model=build_model,
-        roles=Roles(x, y, sample_weight),
+        uses=ColumnUses(x, y, sample_weight),
         epochs=epochs,
         batch_size=batch_size,
         sync=not cluster.ps if sync is None else sync,
@@ -85,7 +92,7 @@ def fit(
         function, cluster, folder, max_restarts, work=Work.FIT, resume=resume, verbose=verbose
     )
     # What `preprocess` reads is unknown, so it gets every column.
-    columns = None if preprocess else recipe.roles.columns
+    columns = None if preprocess else recipe.uses.columns
     datasets = {TRAINING_DATA: data, VALIDATION_DATA: validation}
     job = arguments.with_data(job, datasets, columns)
     with board_during(folder.uri, arguments.is_driver(cluster) and tensorboard):
@@ -97,7 +104,7 @@ def fit(
         folder.model,
         folder.uri,
         outcome.attempts,
-        _evaluations(folder),
+        folder.read_evaluations(),
         report["custom_objects"],
     )
 
@@ -109,8 +116,3 @@ def _check_mode(cluster: Cluster, sync: bool | None, validation: Any) -> None:
         raise SpecError("fit uses one GPU for each worker. Set gpus=1, and ask for more workers.")
     if cluster.evaluator and validation is None:
         raise SpecError("the evaluator needs rows to score: pass validation=...")
-
-
-def _evaluations(folder: RunFolder) -> dict[str, dict[str, Any]]:
-    names = [name.removesuffix(".json") for name in folder.names_in(folder.evaluations)]
-    return {name: folder.read_json(folder.evaluation(name)) for name in names}

@@ -5,10 +5,10 @@ import re
 from functools import partial
 
 from tfos_app import storage
-from tfos_app.api.arguments import PathLike, resolve
 from tfos_app.errors import SpecError
-from tfos_app.runs.folder import MODEL_FILE
+from tfos_app.runs.folder import MANIFEST, MODEL_FILE
 from tfos_app.runs.model_file import read_model_file
+from tfos_app.session import PathLike, locate
 from tfos_app.spec import Timeouts
 
 _VERSION = re.compile(r"(?P<number>\d+)-(?P<digest>[0-9a-f]{16})\.keras")
@@ -20,7 +20,7 @@ def publish(model: PathLike, folder: PathLike) -> str:
     A reader sees the old model or the new one, whole. Each stays under `folder`/versions, and the
     URI of this one there is returned. The same call again adds nothing.
     """
-    once = partial(_publish, resolve(model), resolve(folder))
+    once = partial(_publish, locate(model), locate(folder))
     return storage.with_retries(once, f"publishing to {folder}", Timeouts.storage_s)
 
 
@@ -39,7 +39,7 @@ def _publish(model: str, folder: str) -> str:
 def _check_destination(folder: str) -> None:
     if folder.endswith(".keras") or (storage.exists(folder) and not storage.is_dir(folder)):
         raise SpecError(f"{folder} names a file. Publish to a folder, which gets {MODEL_FILE}.")
-    if storage.exists(storage.join(folder, "run.json")):
+    if storage.exists(storage.join(folder, MANIFEST)):
         raise SpecError(f"{folder} is a run folder, with a model of its own. Choose another.")
 
 

@@ -33,7 +33,7 @@ class FitResult:
     def plot(self, *metrics: str) -> "Figure":
         """A Matplotlib figure with a panel for each metric, or for those named, by epoch."""
         try:
-            from tfos_app.api.curves import draw
+            from tfos_app.api.plotting import draw
         except ModuleNotFoundError as error:
             raise SpecError(f"plot() needs Matplotlib ({error}): pip install matplotlib") from None
         return draw(self.history, metrics)

@@ -14,6 +14,7 @@ from tfos_app.launch.choice import describe_launch
 from tfos_app.monitoring.board import board_during
 from tfos_app.node.context import Context, call_with_context
 from tfos_app.node.runtime import TRAINING_DATA
+from tfos_app.session import PathLike
 from tfos_app.spec import Cluster
 
 
@@ -30,7 +31,7 @@ def run(
     data: Any = None,
     *,
     cluster: Cluster | None = None,
-    run_dir: arguments.PathLike | None = None,
+    run_dir: PathLike | None = None,
     max_restarts: int = 0,
     tensorboard: bool | int = False,
 ) -> RunResult:

@@ -1,6 +1,5 @@
 """`tfos launch`."""
 
-import re
 from pathlib import Path
 from typing import Annotated
 
@@ -8,7 +7,7 @@ import typer
 
 from tfos_app.cli import launchers
 from tfos_app.errors import SpecError
-from tfos_app.spec import Timeouts
+from tfos_app.spec import Timeouts, port_range
 
 commands = typer.Typer()
 
@@ -61,7 +60,7 @@ def launch(
         max_restarts,
         Timeouts(progress_s=idle_timeout, startup_s=startup_timeout),
         network,
-        _port_range(ports) if ports else None,
+        port_range("--ports", ports) if ports else None,
     )
     plan = make_plan(read_job_file(config, overrides or ()), options)
     if dry_run:
@@ -71,9 +70,3 @@ def launch(
     with launchers.session_for(options.launcher, options.name, master, properties):
         status = plan.run()
     raise typer.Exit(status)
-
-
-def _port_range(text: str) -> range:
-    if not (found := re.fullmatch("([0-9]{1,5})-([0-9]{1,5})", text.strip())):
-        raise SpecError(f"--ports takes LOW-HIGH, such as 7000-7099; got {text!r}")
-    return range(int(found[1]), int(found[2]) + 1)

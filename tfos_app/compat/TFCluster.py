@@ -8,13 +8,13 @@ from typing import Any
 
 from pyspark import RDD, SparkContext
 
-from tfos_app.api.arguments import resolve
 from tfos_app.compat import _settings
 from tfos_app.compat._node import Program
 from tfos_app.compat._start import start
 from tfos_app.errors import SpecError
 from tfos_app.livefeed.cluster import LiveCluster
 from tfos_app.monitoring.board import Board
+from tfos_app.session import locate
 from tfos_app.spec import Cluster, Timeouts, check_count, check_seconds
 
 __all__ = ["InputMode", "TFCluster", "run"]
@@ -157,7 +157,7 @@ def run(
     with contextlib.ExitStack() as stack:
         board = None
         if tensorboard:
-            board = Board(resolve(log_dir or "tensorboard"), _settings.tensorboard_port())
+            board = Board(locate(log_dir or "tensorboard"), _settings.tensorboard_port())
             stack.enter_context(board)
         live, nodes = start(sc, program, cluster, ps_need_slots=not driver_ps_nodes)
         started = TFCluster(sc, live, [node.facts for node in nodes], program)

@@ -1,17 +1,14 @@
 """Our settings, for a program that cannot pass them: they come from Spark's properties."""
 
 import os
-import re
 from dataclasses import fields, replace
 
 from pyspark import SparkContext
 
-from tfos_app import storage
 from tfos_app.api import arguments
 from tfos_app.errors import SpecError
-from tfos_app.runs.folder import RunFolder, fresh_name
-from tfos_app.session import for_spark
-from tfos_app.spec import Cluster, Timeouts
+from tfos_app.runs.folder import RunFolder
+from tfos_app.spec import Cluster, Timeouts, port_range
 
 _TIMEOUTS = "spark.tfos.timeouts."
 
@@ -23,17 +20,18 @@ def configured(cluster: Cluster, context: SparkContext) -> Cluster:
         for name, text in conf.items()
         if name.startswith(_TIMEOUTS)
     }
+    ports = conf.get("spark.tfos.ports")
     return replace(
         cluster,
         network=conf.get("spark.tfos.network"),
-        ports=_ports(conf.get("spark.tfos.ports")),
+        ports=None if ports is None else port_range("spark.tfos.ports", ports),
         timeouts=replace(cluster.timeouts, **chosen),
     )
 
 
 def run_folder(cluster: Cluster, context: SparkContext) -> RunFolder:
-    parent = arguments.resolve(context.getConf().get("spark.tfos.runDir", arguments.DEFAULT_RUNS))
-    return arguments.run_folder(for_spark(storage.join(parent, fresh_name())), cluster)
+    parent = context.getConf().get("spark.tfos.runDir", arguments.DEFAULT_RUNS)
+    return arguments.run_folder(arguments.fresh_run_dir(parent), cluster)
 
 
 def default_fs(context: SparkContext) -> str:
@@ -56,11 +54,3 @@ def _seconds(name: str, text: str) -> float:
         return float(text)
     except ValueError:
         raise SpecError(f"{name} must be a number of seconds; got {text!r}") from None
-
-
-def _ports(text: str | None) -> range | None:
-    if text is None:
-        return None
-    if not (found := re.fullmatch(r"\s*(\d{1,5})\s*-\s*(\d{1,5})\s*", text)):
-        raise SpecError(f"spark.tfos.ports must be a range such as 7000-7099; got {text!r}")
-    return range(int(found[1]), int(found[2]) + 1)

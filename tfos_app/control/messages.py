@@ -114,12 +114,20 @@ class Output:
     lines: list[str]
 
 
+class Route(Enum):
+    """Who gets which payloads of a gather. Only the first grows with the square of the nodes."""
+
+    ALL_TO_ALL = auto()
+    TO_CHIEF = auto()
+    FROM_CHIEF = auto()
+
+
 @dataclass(frozen=True)
 class Gather:
     """Answered with `Gathered` once every member of the group has sent its own."""
 
     workers_only: bool
-    chief_only: bool
+    route: Route
     payload: bytes
 
 

@@ -133,8 +133,10 @@ class Coordinator:
         arrived[member.node] = message.payload
         if len(arrived) == len(group):
             payloads = [arrived.pop(each.node) for each in group]
+            if message.route is messages.Route.FROM_CHIEF:
+                del payloads[1:]
             for each in group:
-                wanted = each.node.is_chief or not message.chief_only
+                wanted = each.node.is_chief or message.route is not messages.Route.TO_CHIEF
                 each.tell_node(messages.Gathered(payloads if wanted else []))
 
     def _note_done(self, member: Member) -> None:

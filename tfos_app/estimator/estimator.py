@@ -10,13 +10,13 @@ from pyspark import ml
 from pyspark.ml.util import MLReadable, MLWritable
 from pyspark.sql import DataFrame, functions
 
-from tfos_app import session, storage
+from tfos_app import session
+from tfos_app.api.arguments import fresh_run_dir
 from tfos_app.api.fitting import fit
 from tfos_app.errors import SpecError
 from tfos_app.estimator.params import EstimatorParams
 from tfos_app.estimator.saving import Contents, StageReader, StageWriter
 from tfos_app.frames import check_columns, plain_column
-from tfos_app.runs.folder import fresh_name
 from tfos_app.spec import Cluster
 
 if TYPE_CHECKING:
@@ -60,7 +60,6 @@ class Estimator(ml.Estimator["Model"], EstimatorParams, MLReadable["Estimator"],
             check_columns(dataset, [flag])
             validates = functions.coalesce(plain_column(dataset, flag), functions.lit(False))
             dataset, options["validation"] = dataset.where(~validates), dataset.where(validates)
-        parent = session.resolve(dataset.sparkSession, self.getRunDir())
         result = fit(
             self._builder(),
             dataset,
@@ -70,7 +69,7 @@ class Estimator(ml.Estimator["Model"], EstimatorParams, MLReadable["Estimator"],
             epochs=self.getEpochs(),
             batch_size=self.getBatchSize(),
             seed=self.getSeed(),
-            run_dir=session.for_spark(storage.join(parent, fresh_name())),
+            run_dir=fresh_run_dir(self.getRunDir()),
             **options,
         )
         # Only now does the driver need TensorFlow.

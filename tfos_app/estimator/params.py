@@ -5,6 +5,7 @@ from typing import Any
 
 from pyspark.ml.param import Params, TypeConverters
 
+from tfos_app.api.arguments import DEFAULT_RUNS
 from tfos_app.ml_params import accessors, param
 
 TASKS = ("auto", "classification", "regression", "output")
@@ -104,4 +105,4 @@ class EstimatorParams(ModelParams):
         self._setDefault(
             modelArgs={}, labelCol="label", epochs=1, batchSize=32, seed=0, workers=2, ps=0
         )
-        self._setDefault(runDir="tfos-runs", fitOptions={})
+        self._setDefault(runDir=DEFAULT_RUNS, fitOptions={})

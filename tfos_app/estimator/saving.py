@@ -18,7 +18,7 @@ FORMAT = 1
 MODEL = "model.zip"
 _CODE = "code.pkl"
 
-log = logging.getLogger("tfos_app")
+_logger = logging.getLogger("tfos_app")
 
 
 @dataclass
@@ -90,7 +90,7 @@ def _code(uri: str, content: bytes | None, python: str) -> Any:
     if content and python == PYTHON_RELEASE:
         return pickle.loads(content)
     if content:
-        log.warning(
+        _logger.warning(
             "The functions and classes in %s were saved by Python %s, and this is %s. Set them "
             "again, or register them with Keras.",
             *(uri, python, PYTHON_RELEASE),

@@ -56,6 +56,10 @@ def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     return raw[start : start + size].view(dtype).reshape(shape)
 
 
+def rows_in(batch: Mapping[str, Array]) -> int:
+    return len(next(iter(batch.values())))
+
+
 def schema_of(batch: Batch) -> Schema:
     return {name: ColumnType(_dtype_of(array), array.shape[1:]) for name, array in batch.items()}
 

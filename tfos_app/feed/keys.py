@@ -9,14 +9,14 @@ from functools import lru_cache
 
 import numpy as np
 
-from tfos_app.feed.columns import Array, Batch
+from tfos_app.feed.columns import Array, Batch, rows_in
 
 _CACHE_SIZED_VALUES = 1 << 15
 _EXACT = 1 << 53
 
 
 def row_keys(batch: Batch) -> Array:
-    keys = np.zeros(len(next(iter(batch.values()))), np.uint64)
+    keys = np.zeros(rows_in(batch), np.uint64)
     for name, array in batch.items():
         values = array.reshape(len(keys), array.size // len(keys))
         factors = _factors(name, values.shape[1])

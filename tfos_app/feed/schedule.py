@@ -12,12 +12,12 @@ from tfos_app.feed.columns import Array
 class Schedule:
     offsets: Array
     """Update `n` takes rows `offsets[n]` to `offsets[n + 1]` of this worker's order."""
-    shares: Array
+    fractions: Array
     """This worker's fraction of the rows behind each update."""
 
     @property
     def steps(self) -> int:
-        return len(self.shares)
+        return len(self.fractions)
 
 
 def synchronous(rows_by_worker: Sequence[int], rank: int, batch_size: int) -> Schedule:

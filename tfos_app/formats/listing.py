@@ -17,7 +17,7 @@ MAX_ALTERNATIVES = 1000
 _WILDCARD = re.compile(r"[*?[{]")
 _BRACES = re.compile(r"\{([^{}]*)\}")
 
-log = logging.getLogger(__name__)
+_logger = logging.getLogger(__name__)
 
 
 def data_files(uri: str) -> list[storage.Entry]:
@@ -83,7 +83,7 @@ def _walk(entry: storage.Entry) -> Iterator[storage.Entry]:
         return
     children = _visible(entry.uri)
     if {"train", "test"} <= {child.name for child in children}:
-        log.warning("Reading both train and test in %s; add /train for one of them", entry.uri)
+        _logger.warning("Reading both train and test in %s; add /train for one of them", entry.uri)
     for child in children:
         yield from _walk(child)
 

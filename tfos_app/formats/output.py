@@ -20,7 +20,7 @@ _MOVES_AT_ONCE = 8
 
 _Move = tuple[str, str]
 
-log = logging.getLogger(__name__)
+_logger = logging.getLogger(__name__)
 
 
 class Mode(StrEnum):
@@ -124,7 +124,7 @@ class StagedOutput:
                 self._remove_stale_staging()
             self._remove_empty_folders()
         except OSError as error:
-            log.warning("Could not remove %s, which readers skip: %s", self.staging, error)
+            _logger.warning("Could not remove %s, which readers skip: %s", self.staging, error)
 
     def _final_paths(self, parts: Sequence[Part]) -> list[str]:
         """Appended files sort after the earlier ones."""

@@ -38,9 +38,10 @@ def offsets_of(lengths: NDArray[Any]) -> Offsets:
 
 def encode_varints(values: NDArray[Any], groups: Offsets) -> pa.Array:
     """One byte string of varints for each `values[groups[i]:groups[i + 1]]`, of any integers."""
-    if values.min(initial=0) < 0:
-        values = values.astype(np.int64).view(np.uint64)
-    largest = int(values.max(initial=0))
+    # One pass finds the bits in use, and with them the sign.
+    largest = int(np.bitwise_or.reduce(values))
+    if largest < 0:
+        values, largest = values.astype(np.int64).view(np.uint64), 2**64 - 1
     rest = values.astype(np.min_scalar_type(largest))
     width = -(-largest.bit_length() // 7)
     if width <= 1:
@@ -62,10 +63,10 @@ def encode_varints(values: NDArray[Any], groups: Offsets) -> pa.Array:
 def _encode_bytes(values: Bytes, groups: Offsets) -> pa.Array:
     """Pixels and the like. Above 127, a byte is its own first digit, and the second is 1."""
     longer = np.flatnonzero(values > 0x7F)
-    data = np.ones(len(values) + len(longer), np.uint8)
-    is_first = np.ones(len(data), np.bool_)
-    is_first[longer + np.arange(1, len(longer) + 1)] = False
-    data[is_first] = values
+    # UTF-8 also gives those values two bytes, and Python spreads them out fast.
+    data = np.frombuffer(bytearray(str(values.data, "latin-1"), "utf-8"), np.uint8)
+    firsts = longer + np.arange(len(longer))
+    data[firsts], data[firsts + 1] = values[longer], 1
     return binary_array(data, groups + np.searchsorted(longer, groups))
 
 

@@ -17,11 +17,11 @@ from tfos_app.feed.rows import batches_from_rows
 from tfos_app.feed.sources import file_batches, file_splits
 from tfos_app.formats.array_blocks import restored_batch
 from tfos_app.inference.devices import fit_to_task
-from tfos_app.inference.loading import Loading, resolve, scorer_for
+from tfos_app.inference.loading import Loading, scorer_for
+from tfos_app.inference.scoring import Scorer
 from tfos_app.task_errors import marking_errors, unmarking_errors
 from tfos_app.training.packed_model import PackedModel
-from tfos_app.training.recipe import BatchFunction, Columns, Roles
-from tfos_app.training.scoring import Scorer
+from tfos_app.training.recipe import BatchFunction, Columns, ColumnUses
 
 
 def evaluate(
@@ -46,7 +46,7 @@ def evaluate(
     packed, _ = Loading(custom_objects, safe_mode, signature).pack(model)
     if loss is not None or metrics is not None:
         packed = _compiled(packed, loss, metrics)
-    scorer, columns = scorer_for(packed, Roles(x, y, sample_weight), batch_size, preprocess)
+    scorer, columns = scorer_for(packed, ColumnUses(x, y, sample_weight), batch_size, preprocess)
     if not scorer.model.compiled:
         raise SpecError(
             "the model is a SavedModel or was never compiled, so it has no loss or metrics. Pass "
@@ -69,7 +69,7 @@ def _compiled(packed: PackedModel, loss: Any, metrics: Any) -> PackedModel:
 
 def _tallies(scorer: Scorer, data: Any, columns: Sequence[str] | None) -> list[Any]:
     if isinstance(data, str | os.PathLike):
-        splits = file_splits(resolve(data), columns, readers=1)
+        splits = file_splits(session.locate(data), columns, readers=1)
         return list(scorer.tally(batch for s in splits for batch in file_batches(s, columns)))
     from pyspark import RDD
 

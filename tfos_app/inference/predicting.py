@@ -19,12 +19,12 @@ from tfos_app.formats.array_blocks import restored
 from tfos_app.frames import check_columns, column_for_python, exact_column, numbered
 from tfos_app.inference.devices import fit_to_task
 from tfos_app.inference.loading import Loading, scorer_for
+from tfos_app.inference.newest_model import Origin
+from tfos_app.inference.outputs import declared_outputs, to_arrow
+from tfos_app.inference.scoring import Scorer
 from tfos_app.storage.settings import carried
-from tfos_app.training.newest_model import Origin
-from tfos_app.training.outputs import declared_outputs, to_arrow
 from tfos_app.training.packed_model import PackedModel
-from tfos_app.training.recipe import BatchFunction, Columns, Roles
-from tfos_app.training.scoring import Scorer
+from tfos_app.training.recipe import BatchFunction, Columns, ColumnUses
 
 _arrow_udf: Any = getattr(functions, "arrow_udf", None)
 
@@ -67,7 +67,7 @@ def add_predictions(
     """`finish` gets the model's outputs as arrays, and gives those to keep."""
     if not isinstance(output, str) or output.lower() in map(str.lower, df.columns):
         raise SpecError(f"the data already has a column {output!r}. Choose another output=...")
-    scorer, needed = scorer_for(packed, Roles(x), batch_size, preprocess)
+    scorer, needed = scorer_for(packed, ColumnUses(x), batch_size, preprocess)
     if scorer.preprocess:
         needed = [name for name in needed or () if name in df.columns]
     check_columns(df, columns := needed or df.columns)

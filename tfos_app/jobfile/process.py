@@ -80,7 +80,7 @@ def run_program(program: Program, runtime: Runtime) -> int:
         os.chdir(program.directory)
     program.enclosure.check()
     # Nothing starts unless everything can.
-    link.gather(None, everyone=True)
+    link.barrier(everyone=True)
     name = f"tfos-{secrets.token_hex(4)}-{node.role}-{node.index}"
     spec = cluster_spec(runtime.cluster, runtime.endpoints)
     invocation = program.invocation(node, spec, runtime.cores, name)

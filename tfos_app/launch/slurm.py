@@ -72,7 +72,7 @@ class JobLauncher(CommandLauncher):
             )
         self._queue_s = slurm.queue_s
         self._job: BatchJob | None = None
-        self.commands = [_srun(cluster, slurm, _requests(cluster, slurm.cpus, None))]
+        self.commands = [_srun(cluster, slurm, _requests(cluster, None, None))]
         self._sbatch = (
             *("sbatch", "--parsable", "--job-name=tfos"),
             # The controller alone restarts.

@@ -25,12 +25,12 @@ _POLL_S = (0.25, 10.0)
 _TELL_AFTER_S = 10
 # Slurm's KillWait is 30 s by default.
 _END_WAIT_S = 40
-# From 22.05 to 23.11, srun does not take --cpus-per-task over from sbatch.
+# From 22.05 to 23.11, srun does not take --cpus-per-task over from sbatch. Slurm may have raised
+# the count to cover the memory, so it comes from the job.
 _SCRIPT = """#!/bin/sh
 exec <{order}
 rm -f {order}
-[ -z "$SLURM_CPUS_PER_TASK" ] || export SRUN_CPUS_PER_TASK="$SLURM_CPUS_PER_TASK"
-exec {srun}
+exec srun ${{SLURM_CPUS_PER_TASK:+--cpus-per-task=$SLURM_CPUS_PER_TASK}} {arguments}
 """
 
 
@@ -83,7 +83,8 @@ class BatchJob:
         # Slurm stores a job's script and variables, so the secret goes by a file.
         file = self._folder / "order"
         file.write_bytes(pickle.dumps(order))
-        script = _SCRIPT.format(order=shlex.quote(str(file)), srun=shlex.join(self._srun.words))
+        arguments = shlex.join(self._srun.words[1:])
+        script = _SCRIPT.format(order=shlex.quote(str(file)), arguments=arguments)
         output = f"--output={str(self._folder / 'output').replace('%', '%%')}"
         answer = queries.ask([*sbatch, output], script, inherited_variables())
         return answer.strip().rpartition("\n")[2].partition(";")[0]

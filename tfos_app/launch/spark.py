@@ -31,7 +31,7 @@ class SparkLauncher:
         self._cluster = cluster
         self._sources = sources
         self._work = work
-        self._layout = spark_slots.plan(self._context, cluster)
+        self._layout = spark_slots.layout_of(self._context, cluster)
 
     def driver_addresses(self) -> tuple[str, str]:
         conf = self._context.getConf()
@@ -93,7 +93,7 @@ class SparkLaunch:
     def __init__(
         self,
         context: SparkContext,
-        layout: spark_slots.Plan,
+        layout: spark_slots.Layout,
         agents: Callable[["SparkLaunch"], RDD[None]],
     ) -> None:
         self._context = context

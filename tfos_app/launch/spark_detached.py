@@ -53,7 +53,7 @@ class _DetachedLaunch(SparkLaunch):
 
 
 def _start_agents(
-    ticket: Ticket, layout: spark_slots.Plan, import_path: tuple[str, ...], _: Iterable[object]
+    ticket: Ticket, layout: spark_slots.Layout, import_path: tuple[str, ...], _: Iterable[object]
 ) -> list[None]:
     with marking_errors():
         seats = spark_tasks.seats_of(ticket, layout, import_path)

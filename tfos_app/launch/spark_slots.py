@@ -19,7 +19,7 @@ _SETTLE_S = 15
 
 
 @dataclass(frozen=True)
-class Plan:
+class Layout:
     nodes_by_task: tuple[tuple[Node, ...], ...]
     cores: int
     is_local: bool
@@ -30,27 +30,27 @@ class Plan:
         return {node: task for task, nodes in enumerate(self.nodes_by_task) for node in nodes}
 
 
-def plan(context: SparkContext, cluster: Cluster) -> Plan:
+def layout_of(context: SparkContext, cluster: Cluster) -> Layout:
     task_cpus = _number(context, "spark.task.cpus", 1)
     if not re.fullmatch(r"local(\[.*\])?", str(context.master)):
         # Spark refuses a barrier stage under dynamic allocation. The controller waits for
         # every agent in any case, so plain tasks do as well.
         tasks = tuple((node,) for node in nodes_of(cluster))
-        return Plan(tasks, task_cpus, is_local=False, barrier=not _is_dynamic(context))
+        return Layout(tasks, task_cpus, is_local=False, barrier=not _is_dynamic(context))
     # On one machine the other roles ride along with the workers, and need no slot.
     workers, others = workers_of(cluster), nodes_of(cluster)[cluster.workers :]
     shared = tuple((node, *others[n :: len(workers)]) for n, node in enumerate(workers))
     cores = min(count_slots(context) * task_cpus, usable_cores()) // len(workers)
-    return Plan(shared, max(1, cores), is_local=True, barrier=not _is_dynamic(context))
+    return Layout(shared, max(1, cores), is_local=True, barrier=not _is_dynamic(context))
 
 
-def on_fewer_tasks(layout: Plan, tasks: int) -> Plan:
+def on_fewer_tasks(layout: Layout, tasks: int) -> Layout:
     """The last tasks' nodes ride along with the first ones."""
     nodes = (sum(layout.nodes_by_task[task::tasks], ()) for task in range(tasks))
     return replace(layout, nodes_by_task=tuple(filter(None, nodes)))
 
 
-def check_slots(context: SparkContext, cluster: Cluster, layout: Plan) -> None:
+def check_slots(context: SparkContext, cluster: Cluster, layout: Layout) -> None:
     needed = len(layout.nodes_by_task)
     promised = count_slots(context) if layout.is_local else _promised_slots(context)
     if promised is not None and promised < needed and _may_add_executors(context):
@@ -80,7 +80,7 @@ def check_gpus(context: SparkContext, cluster: Cluster, is_fit: bool) -> None:
 
 
 def await_slots(
-    context: SparkContext, layout: Plan, patience_s: float, giving_up: threading.Event
+    context: SparkContext, layout: Layout, patience_s: float, giving_up: threading.Event
 ) -> None:
     needed, most, deadline = len(layout.nodes_by_task), 0, time.monotonic() + patience_s
     while (available := count_slots(context)) < needed and not giving_up.wait(0.1):
@@ -91,7 +91,7 @@ def await_slots(
             raise _too_few(needed, available, layout, waited)
 
 
-def _too_few(needed: int, available: int, layout: Plan, note: str = "") -> LaunchError:
+def _too_few(needed: int, available: int, layout: Layout, note: str = "") -> LaunchError:
     fix = (
         f"Use the master local[{needed}]"
         if layout.is_local

@@ -15,7 +15,7 @@ from tfos_app.feed.columns import Batch, from_arrow
 from tfos_app.feed.deal import Dealer
 from tfos_app.feed.rows import batches_from_rows
 from tfos_app.formats.array_blocks import restored_batch
-from tfos_app.launch.spark_slots import Plan
+from tfos_app.launch.spark_slots import Layout
 from tfos_app.node.agent import host_nodes
 from tfos_app.node.process import Seat
 from tfos_app.task_errors import marking_errors
@@ -37,7 +37,10 @@ def deal_rows(
 
 
 def host(
-    ticket: Ticket, layout: Plan, import_path: tuple[str, ...], records: Iterable[tuple[int, bytes]]
+    ticket: Ticket,
+    layout: Layout,
+    import_path: tuple[str, ...],
+    records: Iterable[tuple[int, bytes]],
 ) -> list[None]:
     with marking_errors():
         seats = seats_of(ticket, layout, import_path)
@@ -45,7 +48,7 @@ def host(
     return []
 
 
-def seats_of(ticket: Ticket, layout: Plan, import_path: tuple[str, ...]) -> list[Seat]:
+def seats_of(ticket: Ticket, layout: Layout, import_path: tuple[str, ...]) -> list[Seat]:
     context = _context()
     return [
         Seat(
@@ -79,7 +82,7 @@ def _context() -> TaskContext:
     return context
 
 
-def _address(context: TaskContext, ticket: Ticket, layout: Plan) -> str | None:
+def _address(context: TaskContext, ticket: Ticket, layout: Layout) -> str | None:
     """The address that Spark itself uses for this executor."""
     if layout.is_local:
         return resolve_host(ticket.controller[0])

@@ -19,7 +19,7 @@ from tfos_app.control import network
 from tfos_app.control.channel import Channel, connect, serve
 from tfos_app.control.messages import Ticket
 from tfos_app.errors import LaunchError, TfosError
-from tfos_app.launch.spark_slots import Plan
+from tfos_app.launch.spark_slots import Layout
 from tfos_app.launch.spark_tasks import spark_scratch
 from tfos_app.node.agent import host_nodes
 from tfos_app.node.process import Seat
@@ -40,7 +40,7 @@ def reserve(function: Callable[[Any], None], driver: str, items: Iterable[int]) 
     function(items)
 
 
-def host(ticket: Ticket, layout: Plan, _: object, context: Any) -> None:
+def host(ticket: Ticket, layout: Layout, _: object, context: Any) -> None:
     """The package's `map_fun`, which it calls in a process of its own."""
     (node,) = layout.nodes_by_task[context.executor_id]
     address, _, port = context.cluster_spec["worker"][context.task_index].rpartition(":")

@@ -17,7 +17,7 @@ from types import TracebackType
 
 from tfos_app import storage
 from tfos_app.errors import SpecError, TfosError
-from tfos_app.monitoring.mirror import Mirror
+from tfos_app.monitoring.event_copy import EventCopy
 
 _USUAL_PORT = 6006
 _LAST_OUTPUT_BYTES = 2000
@@ -45,7 +45,7 @@ class Board:
             )
         self._ended = threading.Event()
         if self._copy:
-            follow = Mirror(uri, Path(self._copy)).follow
+            follow = EventCopy(uri, Path(self._copy)).follow
             threading.Thread(target=follow, args=(self._ended,), daemon=True).start()
 
     def __enter__(self) -> "Board":

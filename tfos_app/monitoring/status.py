@@ -20,7 +20,6 @@ def status_of(folder: RunFolder) -> dict[str, Any]:
     # A call that was refused changed nothing, so the run is as the one before left it.
     counted = [call for call in calls if call["state"] != "refused"] or calls
     latest, has_result = counted[-1] if counted else {}, folder.has(folder.result)
-    names = [name.removesuffix(".json") for name in folder.names_in(folder.evaluations)]
     status = {
         "run_dir": folder.uri,
         "state": latest.get("state") or ("finished" if has_result else "unknown"),
@@ -30,7 +29,7 @@ def status_of(folder: RunFolder) -> dict[str, Any]:
         "progress": next(filter(None, (call["progress"] for call in reversed(counted))), None),
         "attempts": [attempt for call in calls for attempt in call["attempts"]],
         "history": folder.read_json(folder.metrics) or {},
-        "evaluations": {name: folder.read_json(folder.evaluation(name)) for name in names},
+        "evaluations": folder.read_evaluations(),
         "checkpoints": Checkpoints(folder, scratch=Path()).committed(),
         "model": folder.model if has_result and folder.has(folder.model) else None,
     }
@@ -43,7 +42,7 @@ def is_running(folder: RunFolder) -> bool:
 
 
 def _call(record: dict[str, Any]) -> dict[str, Any]:
-    """A lease from before there were journals tells only whether it is held."""
+    """A lease with no journal tells only whether it is held."""
     journal = record.get("journal", {})
     if record["released"]:
         state = journal.get("state")

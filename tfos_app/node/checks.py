@@ -68,7 +68,7 @@ def examine_node(modules: Sequence[str], data_mb: int, runtime: Runtime) -> str:
             f"too little disk for the spool on {host.name}: {needed_mb} MB needed, {free_mb} MB "
             f"free in {runtime.scratch.parent}. {MORE_DISK}"
         )
-    runtime.link.gather(None, everyone=True)
+    runtime.link.barrier(everyone=True)
     versions = ", ".join(f"{name} {version}" for name, version in host.versions.items())
     place = f"{host.name} ({runtime.endpoints[runtime.node]})"
     return f"{place}, cores {runtime.cores}, {free_mb} MB free for the spool; {versions}"

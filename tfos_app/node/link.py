@@ -7,14 +7,16 @@ import queue
 import signal
 import threading
 import time
-from collections.abc import Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar, cast
 
 from tfos_app.control import messages
 from tfos_app.control.channel import connect
+from tfos_app.control.messages import Route
 from tfos_app.topology import Node
 
 T = TypeVar("T")
+V = TypeVar("V")
 
 
 class Link:
@@ -44,11 +46,24 @@ class Link:
     def warn(self, text: str) -> None:
         self.send(messages.Notice(text))
 
-    def gather(self, value: T, *, everyone: bool = False, chief_only: bool = False) -> list[T]:
+    def gather(self, value: T, *, everyone: bool = False) -> list[T]:
         """Each worker's value by rank, followed by the other nodes' if `everyone` takes part."""
-        payload = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-        self.send(messages.Gather(not everyone, chief_only, payload))
-        return [pickle.loads(payload) for payload in self.receive().payloads]
+        return self._meet(value, Route.ALL_TO_ALL, everyone)
+
+    def to_chief(self, value: T) -> list[T]:
+        """Each worker's value by rank on the chief, and nothing on the others."""
+        return self._meet(value, Route.TO_CHIEF, everyone=False)
+
+    def from_chief(self, value: T, *, everyone: bool = False) -> T:
+        return self._meet(value, Route.FROM_CHIEF, everyone)[0]
+
+    def barrier(self, *, everyone: bool = False) -> None:
+        self.from_chief(None, everyone=everyone)
+
+    def decide(self, value: T, verdict: Callable[[list[T]], V]) -> V:
+        """What the chief makes of all the workers' values."""
+        values = self.to_chief(value)
+        return cast(V, self.from_chief(verdict(values) if values else None))
 
     def note_progress(self) -> None:
         self._moved = True
@@ -78,6 +93,11 @@ class Link:
         """Blocks until the agent ends this process."""
         self.send(messages.Serving())
         self.receive()
+
+    def _meet(self, value: T, route: Route, everyone: bool) -> list[T]:
+        payload = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+        self.send(messages.Gather(not everyone, route, payload))
+        return [pickle.loads(payload) for payload in self.receive().payloads]
 
     def _listen(self) -> None:
         for message in self._channel:

@@ -49,8 +49,7 @@ class Seat:
     cores: int
     address: str | None = None
     """None takes the address from which this host reaches the driver."""
-    gpus: tuple[str, ...] | None = None
-    """None leaves the host's devices as they are."""
+    gpus: tuple[str, ...] = ()
     scratch_parent: str | None = None
     import_path: tuple[str, ...] = ()
     port: int | None = None
@@ -167,12 +166,11 @@ def _environment(seat: Seat) -> dict[str, str]:
         "TF_FORCE_GPU_ALLOW_GROWTH": "true",
     }
     fixed = {
+        "CUDA_VISIBLE_DEVICES": ",".join(seat.gpus),
         "KERAS_BACKEND": "tensorflow",
         "OMP_NUM_THREADS": str(seat.cores),
         "PYTHONIOENCODING": "utf-8:backslashreplace",
         # Spark adds --py-files to the path of its worker, not to the environment.
         "PYTHONPATH": os.pathsep.join(dict.fromkeys(filter(None, [*sys.path, *seat.import_path]))),
     }
-    if seat.gpus is not None:
-        fixed["CUDA_VISIBLE_DEVICES"] = ",".join(seat.gpus)
     return defaults | dict(os.environ) | fixed

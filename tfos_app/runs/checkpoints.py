@@ -92,9 +92,7 @@ class Checkpoints:
                 self.folder.remove(self.uri(name))
 
     def unscored(self) -> list[str]:
-        scored = {
-            name.removesuffix(".json") for name in self.folder.names_in(self.folder.evaluations)
-        }
+        scored = set(self.folder.scored())
         return [name for name in self.committed() if name not in scored]
 
     def _names(self) -> list[str]:

@@ -89,6 +89,13 @@ class RunFolder:
         except (FileNotFoundError, ValueError, RecursionError):
             return None
 
+    def scored(self) -> list[str]:
+        """The names of the checkpoints that have an evaluation."""
+        return [name.removesuffix(".json") for name in self.names_in(self.evaluations)]
+
+    def read_evaluations(self) -> dict[str, Any]:
+        return {name: self.read_json(self.evaluation(name)) for name in self.scored()}
+
     def write_json(self, uri: str, content: object) -> None:
         data = json.dumps(content, indent=1).encode()
         self.patiently(f"writing {uri}", lambda: storage.write_bytes(uri, data))
@@ -103,7 +110,7 @@ class RunFolder:
         return not _OURS.isdisjoint(self.names_in(self.uri))
 
     def identity(self) -> str:
-        """Differs for a new run in the same place. Older folders have only their place."""
+        """Differs for a new run in the same place. With no id, it is a checksum of the URI."""
         found = (self.read_json(self.manifest) or {}).get("id")
         if isinstance(found, str) and found.isalnum():
             return found

@@ -1,5 +1,6 @@
 """Slurm's commands that answer at once."""
 
+import os
 import subprocess
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -54,15 +55,23 @@ def ask(command: Sequence[str], text: str = "", env: Mapping[str, str] | None = 
     return done.stdout
 
 
+def _report(command: Sequence[str]) -> str:
+    """Without the user's standing filters, such as SQUEUE_PARTITION, which would hide our job."""
+    filters = f"{command[0].upper()}_"
+    return ask(command, env={k: v for k, v in os.environ.items() if not k.startswith(filters)})
+
+
 def host_addresses() -> dict[str, str]:
     """By Slurm's name for each host, which need not be one that resolves."""
-    lines = ask(["sinfo", "--all", "--noheader", "--Node", "--format=%N %o"]).splitlines()
+    lines = _report(["sinfo", "--all", "--noheader", "--Node", "--format=%N %o"]).splitlines()
     return {words[0]: words[1] for words in map(str.split, lines) if len(words) == 2}
 
 
 def job_state(job: str) -> JobState:
     try:
-        answer = ask(["squeue", "--noheader", "--states=all", f"--jobs={job}", "--format=%T %r"])
+        answer = _report(
+            ["squeue", "--noheader", "--states=all", f"--jobs={job}", "--format=%T %r"]
+        )
     except LaunchError as error:
         if "Invalid job id" not in str(error):
             raise

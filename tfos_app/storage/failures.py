@@ -45,7 +45,8 @@ _REFUSED_BY_ERRNO = {
 # hdfs-native gives the server's exception only as text.
 _REFUSED_BY_TEXT = {
     r"SIMPLE authentication is not enabled|GSSAPIError|SASLError|NoSASLMechanism": _LOGIN,
-    r"AccessControlException|Permission denied": _ACCESS,
+    r"InvalidToken": "The delegation token has expired. Submit the job again, and it resumes.",
+    r"AccessControlException|AuthorizationException|Permission denied": _ACCESS,
     r"InvalidPathException|Invalid path name|PathComponentTooLongException": _NAME,
 }
 _PASSING_BY_TEXT = {

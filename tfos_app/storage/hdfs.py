@@ -3,8 +3,9 @@
 import os
 import posixpath
 import re
+import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO, cast
 
 from hdfs_native import Client, WriteOptions
@@ -73,12 +74,24 @@ def _status(found: Any) -> Status:
 
 def client_arguments(scheme: str, authority: str) -> tuple[str, dict[str, str]]:
     """The URL and the settings for hdfs-native, which takes any bare host for a name service."""
-    if scheme == "viewfs" or hadoop_conf.is_name_service(authority):
+    if scheme == "viewfs":
         return f"{scheme}://{authority}", {}
+    # Hadoop lets a name service carry the default port.
+    if hadoop_conf.is_name_service(bare := authority.removesuffix(f":{_DEFAULT_PORT}")):
+        return f"{scheme}://{bare}", {}
     address = re.fullmatch(r"([\w.-]+|\[[\w:.]+\])(?::(\d{1,5}))?", authority)
     if address is None or int(address[2] or 0) > 65535:
         raise SpecError(f"hdfs://{authority} is not a NameNode's address. Write hdfs://HOST:PORT.")
-    return f"hdfs://{address[1]}:{address[2] or _DEFAULT_PORT}", _FAIL_FAST
+    return f"hdfs://{_as_in_tokens(address[1])}:{address[2] or _DEFAULT_PORT}", _FAIL_FAST
+
+
+def _as_in_tokens(host: str) -> str:
+    """Hadoop files a NameNode's token under its IP address, and hdfs-native looks up the URL's."""
+    by_address = hadoop_conf.read().get("hadoop.security.token.service.use_ip") != "false"
+    if by_address and os.environ.get("HADOOP_TOKEN_FILE_LOCATION"):
+        with suppress(OSError):
+            return socket.gethostbyname(host)
+    return host
 
 
 def _refuse_read_after_fork(path: str) -> None:

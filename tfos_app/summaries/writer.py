@@ -50,7 +50,7 @@ class SummaryWriter(tf.summary.SummaryWriter):  # type: ignore[misc]
         check_seconds("timeout_s", timeout_s)
         if not tf.executing_eagerly():
             raise SpecError("make the SummaryWriter outside any tf.function or graph")
-        self.uri = session.resolve(session.active_session(), uri)
+        self.uri = session.locate(uri)
         check_writable(self.uri, "SummaryWriter")
         self._local = _make_folder(local_dir)
         # With no queue of its own, TensorFlow never holds an event that a signal would lose.

@@ -1,7 +1,6 @@
 """`read_tfrecords`."""
 
 import logging
-import os
 from collections.abc import MutableMapping, Sequence
 from functools import partial
 from typing import Any
@@ -14,14 +13,12 @@ from pyspark.sql.types import StructType
 from tfos_app.errors import SpecError
 from tfos_app.formats.files import Split
 from tfos_app.formats.records import EXAMPLE, RAW, Findings, RecordReader, record_type_of
-from tfos_app.session import collect, resolve
+from tfos_app.session import PathLike, collect, resolve
 from tfos_app.spec import check_flag
 from tfos_app.storage.settings import carried
 from tfos_app.tfrecords import tasks
 
-PathLike = str | os.PathLike[str]
-
-log = logging.getLogger("tfos_app")
+_logger = logging.getLogger("tfos_app")
 
 
 def read_tfrecords(
@@ -56,7 +53,7 @@ def read_tfrecords(
         reports = collect(_indexes(spark, splits).mapInArrow(task, tasks.REPORT_SCHEMA))
         findings = tasks.merge_findings(", ".join(uris), (row.report for row in reports))
     if findings.skipped:
-        log.warning(findings.damage_report())
+        _logger.warning(findings.damage_report())
     if skipped is not None:
         skipped.update(dict(findings.skipped))
     if columns is None:

@@ -12,7 +12,7 @@ from tfos_app.node.runtime import Runtime
 from tfos_app.summaries.follower import Follower
 from tfos_app.summaries.stream import check_writable
 from tfos_app.training.event_streams import EventStreams
-from tfos_app.training.outbox import Outbox
+from tfos_app.training.uploader import Uploader
 
 Saved = dict[str, Any] | None
 """Each one's state by its key, or None if the run starts afresh."""
@@ -30,37 +30,37 @@ class CallbackFiles:
 
 
 def redirect(
-    callback: Any, runtime: Runtime, outbox: Outbox, saved: Saved, epoch: int
+    callback: Any, runtime: Runtime, uploader: Uploader, saved: Saved, epoch: int
 ) -> CallbackFiles | None:
     if isinstance(callback, keras.callbacks.TensorBoard):
-        return _Summaries(callback, runtime, outbox, saved)
+        return _Summaries(callback, runtime, uploader, saved)
     if isinstance(callback, keras.callbacks.CSVLogger):
-        return _Table(callback, runtime, outbox, saved, epoch)
+        return _Table(callback, runtime, uploader, saved, epoch)
     if isinstance(callback, keras.callbacks.ModelCheckpoint) and _is_remote(callback.filepath):
-        return _Models(callback, runtime, outbox)
+        return _Models(callback, runtime, uploader)
     return None
 
 
 class _Models(CallbackFiles):
-    def __init__(self, callback: Any, runtime: Runtime, outbox: Outbox) -> None:
+    def __init__(self, callback: Any, runtime: Runtime, uploader: Uploader) -> None:
         self.key = f"ModelCheckpoint {callback.filepath}"
         # A folder's name may hold a placeholder too.
         self._uri = callback.filepath.partition("{")[0].rpartition("/")[0]
         check_writable(self._uri, "ModelCheckpoint")
-        self._local, self._outbox = _staging(runtime), outbox
+        self._local, self._uploader = _staging(runtime), uploader
         literal = str(self._local).replace("{", "{{").replace("}", "}}")
         callback.filepath = literal + callback.filepath.removeprefix(self._uri)
 
     def collect(self) -> None:
         for file in _files_in(self._local):
-            self._outbox.put(file, storage.join(self._uri, str(file.relative_to(self._local))))
+            self._uploader.put(file, storage.join(self._uri, str(file.relative_to(self._local))))
 
 
 class _Table(CallbackFiles):
     def __init__(
-        self, callback: Any, runtime: Runtime, outbox: Outbox, saved: Saved, epoch: int
+        self, callback: Any, runtime: Runtime, uploader: Uploader, saved: Saved, epoch: int
     ) -> None:
-        self._uri, self._outbox = storage.resolve(callback.filename), outbox
+        self._uri, self._uploader = storage.resolve(callback.filename), uploader
         self.key = f"CSVLogger {self._uri}"
         callback.append = callback.append or saved is not None
         self._local = Path(callback.filename)
@@ -82,7 +82,7 @@ class _Table(CallbackFiles):
         if not storage.is_local(self._uri) and (size := self.state()) != self._sent_bytes:
             self._sent_bytes = size
             shutil.copy(self._local, copy := self._local.with_name("copy"))
-            self._outbox.put(copy, self._uri)
+            self._uploader.put(copy, self._uri)
 
     def state(self) -> int:
         return self._local.stat().st_size if self._local.is_file() else 0
@@ -104,8 +104,8 @@ def without_rows_from(table: bytes, size: int, epoch: int, separator: str) -> by
 class _Summaries(CallbackFiles):
     streams: EventStreams
 
-    def __init__(self, callback: Any, runtime: Runtime, outbox: Outbox, saved: Saved) -> None:
-        self._uri, self._outbox = storage.resolve(callback.log_dir), outbox
+    def __init__(self, callback: Any, runtime: Runtime, uploader: Uploader, saved: Saved) -> None:
+        self._uri, self._uploader = storage.resolve(callback.log_dir), uploader
         self.key = f"TensorBoard {self._uri}"
         check_writable(self._uri, "TensorBoard")
         self._local = _staging(runtime)
@@ -123,7 +123,7 @@ class _Summaries(CallbackFiles):
         for file in _files_in(self._local):
             inside = file.relative_to(self._local)
             if "tfevents" not in file.name:
-                self._outbox.put(file, storage.join(self._uri, str(inside)))
+                self._uploader.put(file, storage.join(self._uri, str(inside)))
                 continue
             if file not in self._followers:
                 self._followers[file] = Follower(file)

@@ -68,7 +68,8 @@ class Callbacks:
 def _overrides(callback: Any, hooks: Sequence[str]) -> bool:
     # These two override batch hooks, and by default do nothing there that needs every batch.
     frequency = getattr(callback, "save_freq", getattr(callback, "update_freq", None))
-    if type(callback) in _WRITERS and frequency == "epoch" and hooks == _TRAIN_HOOKS:
+    is_idle = frequency == "epoch" and not getattr(callback, "_should_trace", False)
+    if type(callback) in _WRITERS and is_idle and hooks == _TRAIN_HOOKS:
         return False
     return any(
         getattr(getattr(callback, hook), "__func__", None) is not getattr(_builtin.Callback, hook)

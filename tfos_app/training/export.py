@@ -55,7 +55,7 @@ def export(model: Any, recipe: Recipe, runtime: Runtime) -> None:
     model.save(model_file)
     if recipe.preprocess:
         given = runtime.shares[TRAINING_DATA].dataset.schema
-        targets = {name: asdict(given[name]) for name in recipe.roles.targets if name in given}
+        targets = {name: asdict(given[name]) for name in recipe.uses.targets if name in given}
         attach_preprocess(model_file, Preprocess(recipe.preprocess, list(given), targets))
     with runtime.link.under_storage_deadline():
         folder.patiently("writing the model", lambda: storage.upload(model_file, folder.model))

@@ -27,15 +27,15 @@ _IGNORED |= {
 
 def fingerprint(recipe: Recipe, model: Any, data: Dataset) -> dict[str, Any]:
     """Plain values and not a hash, so that a newer Keras may add settings and still resume."""
-    roles = recipe.roles
+    uses = recipe.uses
     compiled = compile_arguments(model)
     lambdas = [each for each in model._flatten_layers() if isinstance(each, keras.layers.Lambda)]
     parts = {
         "data": {
             "rows": data.rows,
             "content": data.key_sum,
-            "x": roles.x,
-            "y": roles.y,
+            "x": uses.x,
+            "y": uses.y,
             "preprocess": _constants(recipe.preprocess),
         },
         "model": {
@@ -48,7 +48,7 @@ def fingerprint(recipe: Recipe, model: Any, data: Dataset) -> dict[str, Any]:
         "loss": {
             "function": compiled.get("loss"),
             "loss_weights": compiled.get("loss_weights"),
-            "sample_weight": roles.sample_weight,
+            "sample_weight": uses.sample_weight,
             "class_weight": recipe.class_weight,
         },
         "batch size": recipe.batch_size,

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tfos_app.errors import SpecError
 from tfos_app.feed.columns import ALIGNMENT, Array, Batch, require_columns
-from tfos_app.training.recipe import Columns, Roles
+from tfos_app.training.recipe import Columns, ColumnUses
 
 _WORTH_ADOPTING_BYTES = 1 << 16
 
@@ -39,9 +39,9 @@ class Inputs:
     """Works on tensors, in or outside a graph."""
 
     def __init__(
-        self, model: Any, roles: Roles, class_weight: Mapping[int, float] | None = None
+        self, model: Any, uses: ColumnUses, class_weight: Mapping[int, float] | None = None
     ) -> None:
-        self._roles = roles
+        self._uses = uses
         self._class_weight = class_weight
         self._is_sequential = isinstance(model, keras.Sequential)
         self._declared = list(getattr(model, "inputs", None) or ())
@@ -49,10 +49,10 @@ class Inputs:
         self._structure = _input_structure(model)
 
     def __call__(self, columns: Mapping[str, Any]) -> tuple[Any, ...]:
-        roles = self._roles
-        require_columns(roles.columns, list(columns))
-        x, y = self.features(columns), _select(roles.y, columns)
-        weight = _select(roles.sample_weight, columns)
+        uses = self._uses
+        require_columns(uses.columns, list(columns))
+        x, y = self.features(columns), _select(uses.y, columns)
+        weight = _select(uses.sample_weight, columns)
         if self._class_weight:
             weight = _class_weights(keras.tree.flatten(y)[0], self._class_weight)
         if weight is not None:
@@ -60,7 +60,7 @@ class Inputs:
         return (x,) if y is None else (x, y)
 
     def features(self, columns: Mapping[str, Any]) -> Any:
-        x, declared = self._roles.x, self._declared
+        x, declared = self._uses.x, self._declared
         if not declared and self._is_sequential and isinstance(x, list | tuple) and x[1:]:
             return tf.concat([_flat(_cast(n, columns[n], keras.config.floatx())) for n in x], 1)
         if not declared:

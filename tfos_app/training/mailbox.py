@@ -15,12 +15,11 @@ import tensorflow as tf
 
 from tfos_app.feed.columns import ALIGNMENT, Array, aligned_empty
 from tfos_app.node.intake import PeerLost
+from tfos_app.training.one_thread import EXECUTOR
 from tfos_app.training.regions import Region
 from tfos_app.training.waits import FOR_PEERS
 
 _THREAD_ID = tf.TensorSpec([], tf.int64)
-# The usual executor would wake other threads of the pool for each update.
-_ONE_THREAD = "SINGLE_THREADED_EXECUTOR"
 _libc = ctypes.CDLL(None)
 
 
@@ -68,11 +67,12 @@ class Mailbox:
         def loop() -> None:
             tf.while_loop(lambda _: True, lambda one: next_request(*function(one)), next_request())
 
+        # The usual executor would wake other threads of the pool for each update.
         def run() -> None:
-            with tf.experimental.function_executor_type(_ONE_THREAD):
+            with tf.experimental.function_executor_type(EXECUTOR):
                 traced()
 
-        with tf.experimental.function_executor_type(_ONE_THREAD):
+        with tf.experimental.function_executor_type(EXECUTOR):
             traced = tf.function(loop, autograph=False).get_concrete_function()
         return run
 

@@ -36,7 +36,7 @@ def play_role(function: FitFunction, runtime: Runtime) -> object:
     setup = set_up(load_function(function.pickled_recipe), runtime)
     if runtime.node.is_worker:
         return _work(setup, transport)
-    use_xla = runtime.link.gather(False, everyone=True)[0]
+    use_xla = runtime.link.from_chief(False, everyone=True)
     if runtime.node.role == "ps":
         ps_server.serve(runtime, setup.state, setup.anatomy.updates, use_xla)
     else:
@@ -57,9 +57,9 @@ def _work(setup: Setup, transport: Transport) -> dict[str, Any] | None:
     saved = snapshots.latest()
     position = _resume(setup, snapshots, saved) if saved else _start(setup)
     choice = bool(saved["xla"]) if saved else runtime.node.is_chief and choose_xla(setup)
-    use_xla = runtime.link.gather(choice, everyone=True)[0]
+    use_xla = runtime.link.from_chief(choice, everyone=True)
     exchange = _exchange(setup, transport)
-    result = runtime.link.gather(_stored_result(setup, position))[0]
+    result = runtime.link.from_chief(_stored_result(setup, position))
     if result is None:
         with recorder_for(setup, position, saved) as recorder:
             trainer = Trainer(setup, exchange, snapshots, recorder, position, use_xla)
@@ -119,7 +119,7 @@ def _exchange(setup: Setup, transport: Transport) -> AllReduce:
 def _evaluate(setup: Setup) -> None:
     link = setup.runtime.link
     if setup.runtime.cluster.ps:
-        link.gather(None, everyone=True)  # the servers' announcement
+        link.gather(ps_server.Announcement(), everyone=True)  # the servers' announcement
     checkpoints = Checkpoints(setup.runtime.folder, setup.runtime.scratch)
     finished = False
     while not finished:

@@ -12,7 +12,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.ops import control_flow_util_v2
 
-_EXECUTOR = "SINGLE_THREADED_EXECUTOR"
+EXECUTOR = "SINGLE_THREADED_EXECUTOR"
 _LOW_LEVEL_CONTROL_FLOW = {"Switch", "Merge", "Enter", "Exit", "NextIteration"}
 # A branch runs on the pool, whose only thread this executor would keep waiting for it.
 _BRANCHES = {"If", "StatelessIf", "Case", "StatelessCase"}
@@ -28,7 +28,7 @@ class GraphFunction:
         self.on_one_thread = self.on_one_thread and not _needs_usual_executor(self._graph)
 
     def __call__(self, *arguments: Any) -> Any:
-        with tf.experimental.function_executor_type(_EXECUTOR if self.on_one_thread else ""):
+        with tf.experimental.function_executor_type(EXECUTOR if self.on_one_thread else ""):
             return self._graph(*arguments)
 
 

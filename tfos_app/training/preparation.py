@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from tfos_app.errors import SpecError
-from tfos_app.feed.columns import Array, Batch, from_function, merge_schemas, schema_of
+from tfos_app.feed.columns import Array, Batch, from_function, merge_schemas, rows_in, schema_of
 from tfos_app.feed.deal import Parcel, narrowed
 from tfos_app.feed.share import Share, slices
 from tfos_app.feed.spool import Spool, SpoolWriter
@@ -26,7 +26,7 @@ def prepared_share(recipe: Recipe, runtime: Runtime, name: str) -> Share:
     writer = SpoolWriter(runtime.scratch / f"preprocessed-{name}")
     for rows in slices(share.by_key, _PREPROCESS_ROWS):
         result = recipe.preprocess(share.take(rows))
-        batch = from_function("preprocess", result, len(rows), recipe.roles.columns)
+        batch = from_function("preprocess", result, len(rows), recipe.uses.columns)
         origins, keys = share.spool.origins[rows], share.spool.keys[rows]
         writer.append(Parcel(name, schema_of(batch), narrowed(batch), keys, origins))
         runtime.link.note_progress()
@@ -78,6 +78,6 @@ class TrainingRows:
         np.random.seed([self._recipe.seed, self._runtime.rank, epoch, first_row % 2**32])
         random.seed(int(np.random.randint(2**31)))
         self._runtime.link.note_progress()
-        rows = len(next(iter(batch.values())))
+        rows = rows_in(batch)
         result = self._recipe.augment(self.share.widened(batch))
-        return from_function("augment", result, rows, self._recipe.roles.columns)
+        return from_function("augment", result, rows, self._recipe.uses.columns)

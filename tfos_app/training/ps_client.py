@@ -37,7 +37,7 @@ class ParameterServers(AllReduce):
         if self._node.is_chief and runtime.cluster.ps > 1 and placement.need_one_place(updates):
             runtime.link.warn(
                 "All weights stay on ps:0, since the optimizer needs them in one place "
-                "(global_clipnorm, use_ema, loss scaling or a custom apply)."
+                "(global_clipnorm, use_ema, loss scaling, a custom apply or a scalar weight)."
             )
         everyone = runtime.link.gather(Announcement(), everyone=True)
         self._announced = everyone[runtime.cluster.workers :][: runtime.cluster.ps]
@@ -93,11 +93,11 @@ class ParameterServers(AllReduce):
         return fetching_rows([table for table, _, _ in homes.values()], fetch)
 
     def publish(self) -> None:
-        self._link.gather(None)
+        self._link.barrier()
         if self._node.is_chief:
             with self._link.awaiting_peers():
                 self._write_all()
-        self._link.gather(None)
+        self._link.barrier()
 
     @contextlib.contextmanager
     def paused(self, *, changing: bool) -> Iterator[None]:
@@ -108,7 +108,7 @@ class ParameterServers(AllReduce):
             self.publish()
         else:
             # No worker may push while another still reads.
-            self._link.gather(None)
+            self._link.barrier()
 
     def _open_mailboxes(self, index: int, parts: dict[int, Update]) -> list[Mailbox]:
         """One for each part, or none if any ps is on another host."""

@@ -4,11 +4,10 @@ import heapq
 from collections.abc import Sequence
 from typing import Any
 
-import keras
 import tensorflow as tf
 
 from tfos_app.training.lookups import readers_of
-from tfos_app.training.updates import Update, size_of
+from tfos_app.training.updates import Update, has_stock_apply, size_of
 
 
 def place(updates: Sequence[Update], servers: int) -> list[dict[int, Update]]:
@@ -31,12 +30,12 @@ def place(updates: Sequence[Update], servers: int) -> list[dict[int, Update]]:
 def need_one_place(updates: Sequence[Update]) -> bool:
     optimizers = [update.optimizer for update in updates]
     # An optimizer that is called twice in a step counts both calls, on one ps alone.
-    return len(set(map(id, optimizers))) < len(optimizers) or any(
-        type(each).apply is not keras.optimizers.Optimizer.apply
-        or each.global_clipnorm
-        or each.use_ema
-        for each in optimizers
-    )
+    if len(set(map(id, optimizers))) < len(optimizers):
+        return True
+    # A scalar weight's slots look like the optimizer's own scalars, which every ps returns.
+    if any(not len(variable.shape) for update in updates for variable in update.variables):
+        return True
+    return any(not has_stock_apply(o) or o.global_clipnorm or o.use_ema for o in optimizers)
 
 
 def returned(part: Update) -> list[Any]:

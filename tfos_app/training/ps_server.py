@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import keras
 import tensorflow as tf
+from keras import optimizers
 
 from tfos_app.node.reports import describe
 from tfos_app.node.runtime import Runtime
@@ -25,6 +25,8 @@ _FOR_BRANCHES = 2
 _IDS = tf.TensorSpec([None], tf.int64)
 # Many updates of one moving average at once would overshoot.
 _MOST_OVERLAPPING = 4
+_ONLY_ADDING = (optimizers.Adam, optimizers.AdamW, optimizers.Adagrad, optimizers.SGD)
+_OVERWRITING_OPTIONS = ("amsgrad", "momentum", "gradient_accumulation_steps", "use_ema")
 
 
 @dataclass
@@ -80,16 +82,24 @@ def _offer_mailboxes(runtime: Runtime, part: Update, push: Any) -> dict[int | No
 
 def _guard(workers: int, updates: Sequence[Update]) -> Callable[[Any], Any]:
     """Wraps an update so that it waits its turn, where updates must not overlap."""
-    if workers <= _MOST_OVERLAPPING and all(_may_overlap(update.optimizer) for update in updates):
+    if workers <= _MOST_OVERLAPPING and all(map(_may_overlap, updates)):
+        for update in updates:
+            # Keras reads the count and then assigns it, which would lose overlapping updates.
+            count = update.optimizer.iterations
+            vars(count)["assign_add"] = count.value.assign_add
         return lambda function: function
     in_turn = partial(tf.CriticalSection().execute, exclusive_resource_access=False)
     return lambda function: lambda *tensors: in_turn(lambda: function(*tensors))
 
 
-def _may_overlap(optimizer: Any) -> bool:
-    """Each assignment is atomic, and that is enough unless the optimizer branches on its state."""
-    plain = type(optimizer).apply is keras.optimizers.Optimizer.apply
-    return plain and not (optimizer.gradient_accumulation_steps or optimizer.use_ema)
+def _may_overlap(update: Update) -> bool:
+    """Whether it only adds to its variables. An addition is atomic; a read and a write are not."""
+    optimizer = update.optimizer
+    return (
+        type(optimizer) in _ONLY_ADDING
+        and not any(getattr(optimizer, option, None) for option in _OVERWRITING_OPTIONS)
+        and not any(variable.constraint for variable in update.variables)
+    )
 
 
 def _neighbours(runtime: Runtime) -> list[Node]:

@@ -31,7 +31,7 @@ def names_in(argument: str, columns: Columns | None) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Roles:
+class ColumnUses:
     """Which columns are the model's inputs, targets and weights."""
 
     x: Columns
@@ -56,7 +56,7 @@ class Roles:
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
     build_model: Callable[[], Any]
-    roles: Roles
+    uses: ColumnUses
     epochs: int
     batch_size: int
     sync: bool
@@ -108,9 +108,9 @@ class Recipe:
                 raise SpecError("leave BackupAndRestore out: fit resumes from run_dir by itself")
 
     def _check_class_weight(self, weights: Mapping[int, float]) -> None:
-        if self.roles.sample_weight is not None:
+        if self.uses.sample_weight is not None:
             raise SpecError("give class_weight or sample_weight, not both")
-        if len(names_in("y", self.roles.y)) != 1:
+        if len(names_in("y", self.uses.y)) != 1:
             raise SpecError("class_weight needs exactly one y column; else use sample_weight")
         if not isinstance(weights, Mapping) or not weights:
             raise SpecError(f"class_weight must be a dict such as {{0: 1.0, 1: 5.0}}: {weights!r}")
@@ -148,4 +148,4 @@ def _resolve_path(callback: Any) -> None:
         if kind.__module__.startswith("keras.") and (name := _PATH_OF.get(kind.__name__)):
             path = getattr(callback, name)
             if not path or parse(path).scheme:
-                setattr(callback, name, session.resolve(session.active_session(), path))
+                setattr(callback, name, session.locate(path))

@@ -6,9 +6,9 @@ from typing import Any
 
 from tfos_app.training.callback_files import redirect
 from tfos_app.training.curves import Curves
-from tfos_app.training.outbox import Outbox
 from tfos_app.training.setup import Setup
 from tfos_app.training.snapshots import Position
+from tfos_app.training.uploader import Uploader
 from tfos_app.training.waits import Effort
 
 
@@ -44,11 +44,11 @@ class Recorder:
 class ChiefRecorder(Recorder):
     def __init__(self, setup: Setup, position: Position, checkpoint: dict[str, Any] | None) -> None:
         self._link, self._position = setup.runtime.link, position
-        self._outbox = Outbox(setup.runtime)
+        self._uploader = Uploader(setup.runtime)
         saved = None if checkpoint is None else checkpoint.get("records", {})
         with self._link.under_storage_deadline():
             found = [
-                redirect(callback, setup.runtime, self._outbox, saved, position.epoch)
+                redirect(callback, setup.runtime, self._uploader, saved, position.epoch)
                 for callback in setup.recipe.callbacks
             ]
         self._files = [files for files in found if files]
@@ -87,7 +87,7 @@ class ChiefRecorder(Recorder):
         self._roll()
 
     def await_files(self) -> None:
-        self._outbox.wait()
+        self._uploader.wait()
 
     def state(self) -> dict[str, Any]:
         self._collect()

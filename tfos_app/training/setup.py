@@ -34,7 +34,7 @@ class Setup:
 def set_up(recipe: Recipe, runtime: Runtime) -> Setup:
     model = anatomy.build(recipe.build_model, recipe.seed)
     runtime.link.note_progress()
-    inputs = Inputs(model, recipe.roles, recipe.class_weight)
+    inputs = Inputs(model, recipe.uses, recipe.class_weight)
     rows = TrainingRows(recipe, runtime, prepared_share(recipe, runtime, TRAINING_DATA))
     initial = InitialWeights(recipe.initial_weights, runtime) if recipe.initial_weights else None
     if initial:
@@ -66,7 +66,7 @@ def _validator(recipe: Recipe, runtime: Runtime, model: Any) -> Validator | None
     if VALIDATION_DATA not in runtime.shares:
         return None
     share = prepared_share(recipe, runtime, VALIDATION_DATA)
-    inputs = Inputs(model, recipe.roles)
+    inputs = Inputs(model, recipe.uses)
     return Validator(
         model, inputs, share, sample_row(share, runtime), recipe.batch_size, runtime.link
     )

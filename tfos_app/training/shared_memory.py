@@ -98,13 +98,13 @@ def attach(link: Link, rank: int, workers: int, has_own_core: bool) -> SharedMem
     if platform.machine() != "x86_64":
         return None
     size = _header_bytes(workers) + (2 * workers + 1) * _SLOT_BYTES
-    region = link.gather(Region.create(size) if rank == 0 else None)[0]
+    region = link.from_chief(Region.create(size) if rank == 0 else None)
     memory = region.attach() if region else None
-    if not all(link.gather(memory is not None)) or memory is None:
+    if not link.decide(memory is not None, all) or memory is None:
         return None
     on_cpu = not tf.config.get_visible_devices("GPU")
     # The two ways lay the slots out differently, so the workers must agree.
-    may_spin = all(link.gather(has_own_core and on_cpu and writes_in_place()))
+    may_spin = link.decide(has_own_core and on_cpu and writes_in_place(), all)
     return SharedMemory(memory, rank, workers, may_spin)
 
 

@@ -47,7 +47,7 @@ class Snapshots:
         is_chief = self._runtime.node.is_chief
         with self._link.under_storage_deadline():
             found = self._checkpoints.newest(self._link.warn) if is_chief else None
-        name = self._link.gather(found[0] if found else None)[0]
+        name = self._link.from_chief(found[0] if found else None)
         if name is None:
             return None
         with self._link.under_storage_deadline():
@@ -79,7 +79,7 @@ class Snapshots:
     def save(self, state: ModelState, position: Position, extras: dict[str, Any]) -> None:
         """Every worker calls this."""
         own = {part: values_of(getattr(state, part)) for part in ("statistics", "seeds", "metrics")}
-        workers = self._link.gather(own, chief_only=True)
+        workers = self._link.to_chief(own)
         if self._runtime.node.is_chief:
             snapshot = {
                 "position": asdict(position),

@@ -78,8 +78,11 @@ class ModelState:
 
     def average_statistics(self, link: Link, rows_by_worker: Sequence[int]) -> None:
         if self.statistics and len(rows_by_worker) > 1:
-            by_variable = zip(*link.gather(values_of(self.statistics)), strict=True)
-            assign(self.statistics, [_average(each, rows_by_worker) for each in by_variable])
+            averages = link.decide(
+                values_of(self.statistics),
+                lambda parts: [_average(each, rows_by_worker) for each in zip(*parts, strict=True)],
+            )
+            assign(self.statistics, averages)
 
     def merged_results(self, by_worker: Sequence[Sequence[Array]]) -> dict[str, Any]:
         """The metrics over all workers, from the values of each one's metric variables."""

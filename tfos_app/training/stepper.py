@@ -26,19 +26,17 @@ class Stepper:
         self.last_rows = 0
         layers = setup.model._flatten_layers()
         normalizers = [n for n in layers if isinstance(n, keras.layers.BatchNormalization)]
-        statistics = [
-            v for layer in normalizers for v in (layer.moving_mean, layer.moving_variance)
-        ]
+        statistics = [v for layer in normalizers for v in layer._non_trainable_variables]
         self._unmoved_when_idle = statistics + setup.state.metrics
 
     def run(self, epoch: int, first: int, last: int) -> None:
         steps = np.arange(first, last)
-        has_rows = self.schedule.shares[steps] > 0
+        has_rows = self.schedule.fractions[steps] > 0
         if not self._setup.recipe.sync:
             # The other steps are other workers' turns.
             return self._run_with_rows(epoch, steps[has_rows]) if has_rows.any() else None
         for span in np.split(steps, np.flatnonzero(np.diff(has_rows)) + 1):
-            if self.schedule.shares[span[0]] > 0:
+            if self.schedule.fractions[span[0]] > 0:
                 self._run_with_rows(epoch, span)
             else:
                 self._run_idle(len(span))
@@ -52,7 +50,7 @@ class Stepper:
         FOR_DATA.seconds += time.perf_counter() - began
         with self._setup.runtime.link.awaiting_peers():
             self.last_logs = self._loop(
-                block, starts - starts[0], ends - starts[0], self.schedule.shares[steps]
+                block, starts - starts[0], ends - starts[0], self.schedule.fractions[steps]
             )
 
     def _run_idle(self, count: int) -> None:

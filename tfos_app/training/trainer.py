@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import keras
@@ -30,6 +31,13 @@ class _Vote:
 
     scores: Scores
     effort: waits.Effort
+    round_length: int
+    terminating: bool
+
+
+@dataclass(frozen=True)
+class _Verdict:
+    logs: Logs
     round_length: int
     checkpoint_due: bool
     terminating: bool
@@ -143,16 +151,21 @@ class Trainer:
             ),
             waits.effort(int(offsets[step] - offsets[step - steps_run]), seconds),
             next_length(self._round_length, steps_run, seconds, rows.sample, rows_per_step),
-            time.monotonic() - self._saved_at >= self._recipe.checkpoint_every_s,
             self._link.terminating,
         )
-        votes = self._link.gather(vote)
+        verdict = self._link.decide(vote, partial(self._count_votes, began))
+        self._round_length, self._terminating = verdict.round_length, verdict.terminating
+        self._report(verdict.logs, epoch_done=False)
+        return verdict.logs, verdict.terminating or verdict.checkpoint_due
+
+    def _count_votes(self, began: float, votes: list[_Vote]) -> _Verdict:
         self._recorder.count([vote.effort for vote in votes], time.perf_counter() - began)
-        self._round_length = max(self._one_step_each(), min(v.round_length for v in votes))
-        self._terminating = any(vote.terminating for vote in votes)
-        logs = combined(self._state, self._setup.anatomy.log_names, [v.scores for v in votes])
-        self._report(logs, epoch_done=False)
-        return logs, self._terminating or votes[0].checkpoint_due
+        return _Verdict(
+            combined(self._state, self._setup.anatomy.log_names, [vote.scores for vote in votes]),
+            max(self._one_step_each(), min(vote.round_length for vote in votes)),
+            time.monotonic() - self._saved_at >= self._recipe.checkpoint_every_s,
+            any(vote.terminating for vote in votes),
+        )
 
     def _end_epoch(self, logs: Logs) -> Logs:
         position, dataset = self._position, self._setup.rows.share.dataset
@@ -179,7 +192,7 @@ class Trainer:
         own = validator.score(
             self._state, self._hooks if self._callbacks.watch_test_batches else None
         )
-        logs = combined(self._state, validator.log_names, self._link.gather(own))
+        logs = self._link.decide(own, partial(combined, self._state, validator.log_names))
         self._hooks.on_test_end(logs)
         return {f"val_{name}": value for name, value in logs.items()}
 
@@ -192,12 +205,12 @@ class Trainer:
     def _stop_if_terminating(self) -> None:
         if self._terminating:
             self._snapshots.writer.flush()
-            self._link.gather(None)
+            self._link.barrier()
             raise Terminated
 
     def _agree_on_stopping(self) -> None:
         if self._callbacks.exist:
-            self._model.stop_training = any(self._link.gather(bool(self._model.stop_training)))
+            self._model.stop_training = self._link.decide(bool(self._model.stop_training), any)
 
     def _steps_left(self) -> int:
         in_epoch, limit = self._steps - self._position.step, self._recipe.max_steps

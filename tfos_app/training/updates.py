@@ -7,7 +7,7 @@ values of each sparse one.
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import keras
@@ -23,6 +23,8 @@ class Update:
     optimizer: Any
     dense: Sequence[Any]
     sparse: Sequence[Any]
+    offered: Sequence[Any]
+    """As the step gave them, with those that have no gradient. A custom `apply` may count them."""
 
     @property
     def variables(self) -> list[Any]:
@@ -40,7 +42,7 @@ class Update:
         return specs
 
     def restricted(self, keep: Callable[[Any], bool]) -> "Update":
-        return Update(self.optimizer, [*filter(keep, self.dense)], [*filter(keep, self.sparse)])
+        return replace(self, dense=[*filter(keep, self.dense)], sparse=[*filter(keep, self.sparse)])
 
     def pack(self, gradients: dict[int, Any]) -> Packed:
         """`gradients` is keyed by the id of each variable."""
@@ -61,13 +63,18 @@ class Update:
 
     def apply(self, packed: Packed) -> None:
         gradients = self.unpack(packed)
+        variables = self.variables if has_stock_apply(self.optimizer) else list(self.offered)
         # Through the class, since the instance's method may be intercepted.
         type(self.optimizer).apply(
-            self.optimizer, [gradients[id(v)] for v in self.variables], self.variables
+            self.optimizer, [gradients.get(id(v)) for v in variables], variables
         )
 
     def applier(self, xla: bool) -> Callable[[Packed], None]:
         return compiled(self.apply) if xla else self.apply
+
+
+def has_stock_apply(optimizer: Any) -> bool:
+    return type(optimizer).apply is keras.optimizers.Optimizer.apply
 
 
 def compiled(function: Callable[..., Any]) -> Any:
@@ -138,7 +145,7 @@ def _interceptor(optimizer: Any, handle: Callable[[Update, Packed], object]) -> 
             raise SpecError("the loss has no gradient for any of the model's weights")
         dense = [v for v, g in pairs if not isinstance(g, tf.IndexedSlices)]
         sparse = [v for v, g in pairs if isinstance(g, tf.IndexedSlices)]
-        update = Update(optimizer, dense, sparse)
+        update = Update(optimizer, dense, sparse, variables)
         handle(update, update.pack({id(v): g for v, g in pairs}))
 
     return tf.autograph.experimental.do_not_convert(apply)

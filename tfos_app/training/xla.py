@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 from keras.src.trainers.trainer import model_supports_jit
 
-from tfos_app.feed.columns import Batch
+from tfos_app.feed.columns import Batch, rows_in
 from tfos_app.feed.schedule import Schedule
 from tfos_app.training.anatomy import Anatomy
 from tfos_app.training.steps import StepLoop
@@ -50,7 +50,7 @@ def pays(
 
 def _time(loop: StepLoop, batch: Batch) -> tuple[float, float]:
     """The seconds of the first step, and of a step after it."""
-    rows = len(next(iter(batch.values())))
+    rows = rows_in(batch)
 
     def seconds(steps: int) -> float:
         began = time.perf_counter()

@@ -16,10 +16,11 @@ from pathlib import Path
 
 from tfos_app import storage
 from tfos_app.errors import SpecError
+from tfos_app.spec import Timeouts
 from tfos_app.storage import hadoop_conf
 from tfos_app.yarn.properties import read_properties
 
-STORAGE_S = 60
+STORAGE_S = Timeouts.storage_s
 
 
 @dataclass(frozen=True)

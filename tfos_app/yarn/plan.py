@@ -93,6 +93,10 @@ def make_plan(request: Request) -> Plan:
     staging = staging_folder(plan.spark.defaults() | plan.properties)
     _size_executors(plan, nodes)
     _add_python(plan, request, staging)
+    # spark-submit ignores these two once it is given --archives or --files.
+    for kind in ("archives", "files"):
+        plan.extend(f"spark.yarn.dist.{kind}", [*filter(None, [plan.setting(f"spark.{kind}")])])
+        plan.properties.pop(f"spark.{kind}", None)
     _add_spark_jars(plan, staging)
     plan.extend("spark.yarn.dist.archives", _uris(request.archives))
     plan.extend("spark.yarn.dist.files", _uris(request.files))

@@ -1,6 +1,8 @@
 """Requests to one bucket: their form, their retries and their errors."""
 
+import base64
 import errno
+import hashlib
 import logging
 import random
 import time
@@ -33,6 +35,8 @@ _KEYS = (
     "write there."
 )
 _FIXES = {
+    # The reply to a HEAD has no body, and so no other code.
+    "400": "Renew the keys if they have expired. Otherwise check the endpoint and the region.",
     "NoSuchBucket": "Check the bucket's name and the endpoint, or create the bucket.",
     "RequestTimeTooSkewed": "Set this host's clock.",
     "KeyTooLongError": "Choose a shorter name.",
@@ -86,6 +90,10 @@ class Bucket:
 
     def call_once(self, operation: str, **arguments: Any) -> Reply:
         """Also reads the reply's body, so that a break in it counts as a failed try."""
+        if "Body" in arguments and not self.is_obs:
+            # A bucket with Object Lock takes nothing without it.
+            digest = hashlib.md5(arguments["Body"], usedforsecurity=False).digest()
+            arguments["ContentMD5"] = base64.b64encode(digest).decode()
         try:
             reply: Reply = getattr(self._client, operation)(Bucket=self.name, **arguments)
             if "Body" in reply:

@@ -19,7 +19,7 @@ _PARTS_AT_ONCE = 4
 _COPIED_PART_BYTES = 256 << 20
 _WAIT_FOR_PARTS_S = 10
 
-log = logging.getLogger(__name__)
+_logger = logging.getLogger(__name__)
 
 
 class Upload:
@@ -110,7 +110,7 @@ class _Parts:
                 self._bucket.call("abort_multipart_upload", **self._names)
         except OSError as error:
             if not (isinstance(error, Rejection) and error.code == "NoSuchUpload"):
-                log.warning(
+                _logger.warning(
                     "An unfinished upload of %s stays in the bucket %s until a lifecycle rule "
                     "removes it, because it could not be aborted.",
                     *(self._names["Key"], self._bucket.name),

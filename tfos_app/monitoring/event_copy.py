@@ -16,7 +16,7 @@ _TIMEOUT_S = 20
 _logger = logging.getLogger("tfos_app")
 
 
-class Mirror:
+class EventCopy:
     """Fetches each byte once, and each folder's files in the order in which they are to be read."""
 
     def __init__(self, uri: str, local: Path) -> None:

@@ -8,11 +8,11 @@ from functools import lru_cache
 
 from tfos_app import storage
 from tfos_app.errors import SpecError, TfosError
+from tfos_app.inference.scoring import Scorer
 from tfos_app.runs.model_file import read_preprocess
 from tfos_app.runs.stored_model import StoredModel
-from tfos_app.training.scoring import Scorer
 
-log = logging.getLogger("tfos_app")
+_logger = logging.getLogger("tfos_app")
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Origin:
                 _last_good[self] = _updated(self, stored, scorer)
         except (TfosError, FileNotFoundError) as error:
             # It may be half written.
-            log.warning("Keeping the model that was read from %s before: %s", self.uri, error)
+            _logger.warning("Keeping the model that was read from %s before: %s", self.uri, error)
         return self._with(scorer, _last_good[self]) if self in _last_good else scorer
 
     def _with(self, scorer: Scorer, file: bytes) -> Scorer:

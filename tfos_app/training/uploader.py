@@ -11,12 +11,12 @@ from tfos_app.node.runtime import Runtime
 _MOST_WAITING = 4
 
 
-class Outbox:
+class Uploader:
     """A file that is still waiting gives way to a newer one for the same URI."""
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._thread = ThreadPoolExecutor(1, "tfos-outbox")
+        self._thread = ThreadPoolExecutor(1, "tfos-uploader")
         self._numbers = itertools.count()
         self._lock = threading.Lock()
         self._waiting: dict[str, Path] = {}
@@ -25,7 +25,7 @@ class Outbox:
 
     def put(self, local: Path, uri: str) -> None:
         """Takes `local` away."""
-        taken = local.rename(self._runtime.scratch / f"outbox-{next(self._numbers)}")
+        taken = local.rename(self._runtime.scratch / f"uploader-{next(self._numbers)}")
         with self._lock:
             if older := self._waiting.get(uri):
                 older.unlink()

@@ -9,11 +9,12 @@ import numpy as np
 import tensorflow as tf
 
 from tfos_app.errors import SpecError
-from tfos_app.feed.columns import Array, Batch, from_function
+from tfos_app.feed.columns import Array, Batch, from_function, rows_in
 from tfos_app.training.inputs import Inputs, tensors
 from tfos_app.training.packed_model import PackedModel
-from tfos_app.training.recipe import BatchFunction, Roles
+from tfos_app.training.recipe import BatchFunction, ColumnUses
 from tfos_app.training.state import ModelState, values_of
+from tfos_app.training.steps import test_step
 
 Tally = tuple[Batch, list[Array]]
 """One row of a part of the data, and the values of the metric variables over that part."""
@@ -22,7 +23,7 @@ Tally = tuple[Batch, list[Array]]
 @dataclass(frozen=True)
 class Scorer:
     packed: PackedModel
-    roles: Roles
+    uses: ColumnUses
     preprocess: BatchFunction | None
     batch_size: int
 
@@ -32,23 +33,23 @@ class Scorer:
 
     def predict(self, batch: Batch) -> Any:
         """The model's outputs, as arrays in its own structure."""
-        model, inputs = self.model, Inputs(self.model, self.roles)
+        model, inputs = self.model, Inputs(self.model, self.uses)
         parts = [model.predict_on_batch(inputs.features(part)) for part in self._parts(batch)]
         outputs = keras.tree.map_structure(lambda *arrays: np.concatenate(arrays), *parts)
-        rows = len(next(iter(batch.values())))
+        rows = rows_in(batch)
         for output in keras.tree.flatten(outputs):
             if len(output) != rows:
                 raise SpecError(f"the model returned {len(output)} results for {rows} rows")
         return outputs
 
     def tally(self, batches: Iterable[Batch]) -> Iterator[Tally]:
-        model, inputs, first = self.model, Inputs(self.model, self.roles), None
-        step = tf.function(model.test_step, reduce_retracing=True)
+        model, inputs, first = self.model, Inputs(self.model, self.uses), None
+        step = tf.function(test_step(model, inputs), reduce_retracing=True, autograph=False)
         model.reset_metrics()
         for batch in batches:
             first = first or {name: array[:1].copy() for name, array in batch.items()}
             for part in self._parts(batch):
-                step(inputs(part))
+                step(part, None)
         if first:
             yield first, values_of(ModelState(model).metrics)
 
@@ -58,12 +59,12 @@ class Scorer:
         return ModelState(self.model).merged_results([values for _, values in tallies])
 
     def _parts(self, batch: Batch) -> Iterator[dict[str, Any]]:
-        for start in range(0, len(next(iter(batch.values()))), self.batch_size):
+        for start in range(0, rows_in(batch), self.batch_size):
             part = {name: array[start : start + self.batch_size] for name, array in batch.items()}
             if self.preprocess:
-                rows = len(next(iter(part.values())))
+                rows = rows_in(part)
                 part = from_function(
-                    "preprocess", _preprocessed(self.preprocess, part), rows, self.roles.columns
+                    "preprocess", _preprocessed(self.preprocess, part), rows, self.uses.columns
                 )
             yield tensors(part)
 
