@@ -1,11 +1,13 @@
-"""What a ps sends for an embedding."""
+"""What a ps sends for an embedding, and what a step reads of it."""
 
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 
-from tfos_app.training import anatomy, ps_placement
-from tfos_app.training.inputs import Inputs
+from tfos_app.training import anatomy, ps_placement, steps
+from tfos_app.training.all_reduce import AllReduce, Alone
+from tfos_app.training.inputs import Inputs, tensors
 from tfos_app.training.recipe import ColumnUses
 
 
@@ -34,6 +36,28 @@ def values_sent_back(rows, optimizer, peeks=False):
 @pytest.mark.parametrize("optimizer", ["sgd", "adam", "adagrad"])
 def test_an_update_returns_no_table(optimizer):
     assert values_sent_back(10, optimizer) == values_sent_back(10_000, optimizer) < 10
+
+
+def test_a_step_reads_rows_and_never_the_table():
+    def build():
+        layers = [keras.layers.Embedding(50, 4), keras.layers.Dense(1)]
+        model = keras.Sequential([keras.Input((), dtype="int32"), *layers])
+        model.compile("sgd", "mse")
+        return model
+
+    model, expected = (anatomy.build(build, seed=0) for _ in range(2))
+    batch, inputs = (
+        {"x": np.array([3, -1, 3]), "y": np.ones(3)},
+        Inputs(model, ColumnUses("x", "y")),
+    )
+    found = anatomy.examine(model, inputs, batch)
+    step = steps.training_step(model, inputs, found, AllReduce(Alone()), xla=False)
+    graph = tf.function(lambda: step(tensors(batch), 1.0), autograph=False).get_concrete_function()
+    reads = [op.outputs[0] for op in graph.graph.get_operations() if op.type == "ReadVariableOp"]
+    assert not [read for read in reads if read.shape == (50, 4) and read.consumers()]
+    graph()
+    expected.train_on_batch(batch["x"], batch["y"])
+    np.testing.assert_allclose(model.get_weights()[0], expected.get_weights()[0], atol=1e-7)
 
 
 def test_a_table_that_other_code_reads_comes_back_whole():

@@ -20,7 +20,8 @@ TRIAL_STEPS = 20
 
 
 def measure(job: Job) -> Outcome:
-    os.environ.update(FOR_A_STEADY_HEAP, TF_NUM_INTRAOP_THREADS="1", TF_NUM_INTEROP_THREADS="1")
+    threads = ("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS", "OMP_NUM_THREADS")
+    os.environ.update(FOR_A_STEADY_HEAP | dict.fromkeys(threads, "1"))
     with ProcessPoolExecutor(WORKERS, multiprocessing.get_context("spawn")) as pool:
         outcomes = list(pool.map(partial(worker, job), range(WORKERS)))
     return min(outcomes, key=lambda outcome: outcome.rows_per_s)

@@ -1,4 +1,4 @@
-"""The embedding layers whose rows a worker can fetch as it needs them."""
+"""The embedding layers whose rows a worker can read, or fetch, as it needs them."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -42,6 +42,15 @@ def readers_of(table: Any) -> list[Any]:
     return list(vars(table).get(_READERS, ()))
 
 
+def reading_rows(model: Any) -> contextlib.AbstractContextManager[None]:
+    """While a step is traced, each lookup reads only its rows.
+
+    Keras reads the table, and TensorFlow copies all of one that has had a sparse update.
+    """
+    layers = [each for each in model._flatten_layers() if _is_plain(each) and each.built]
+    return _calling([layer for layer in layers if readers_of(layer.embeddings)], _gathering)
+
+
 def fetching_rows(
     tables: Sequence[Any], fetch: Callable[[Any, Any], Any]
 ) -> contextlib.AbstractContextManager[None]:
@@ -67,6 +76,19 @@ def _calling(layers: Sequence[Any], call_of: Callable[[Any], Any]) -> Iterator[N
             del vars(layer)["call"]
             if original:
                 vars(layer)["call"] = original
+
+
+def _gathering(layer: Any) -> Any:
+    table, lookup = layer.embeddings, layer.call
+
+    def call(inputs: Any) -> Any:
+        if not isinstance(inputs, tf.Tensor):
+            return lookup(inputs)
+        ids = inputs if inputs.dtype in (tf.int32, tf.int64) else tf.cast(inputs, tf.int32)
+        rows = table.value.sparse_read(tf.where(ids < 0, ids + table.shape[0], ids))
+        return tf.cast(rows, layer.compute_dtype)
+
+    return call
 
 
 def _refreshing(layer: Any, fetch: Callable[[Any, Any], Any]) -> Any:

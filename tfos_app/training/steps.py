@@ -11,6 +11,7 @@ from tfos_app.training import losses
 from tfos_app.training.all_reduce import AllReduce
 from tfos_app.training.anatomy import Anatomy, is_keras_own, with_autograph
 from tfos_app.training.inputs import Inputs, signature, tensors
+from tfos_app.training.lookups import reading_rows
 from tfos_app.training.one_thread import GraphFunction
 from tfos_app.training.updates import Packed, compiled, intercepting, weighted
 
@@ -62,6 +63,7 @@ def training_step(
             intercepting(model, lambda _, packed: handle(weighted(packed, share))),
             losses.corrected(share, exchange.transport.sum, anatomy.is_stock_step),
             losses.outputs_weighted_by_rows(model, columns),
+            reading_rows(model),
             exchange.tracing(),
         ):
             return train_step(inputs(columns))
@@ -88,7 +90,7 @@ def test_step(model: Any, inputs: Inputs) -> Step:
     step = with_autograph(model.test_step)
 
     def run(columns: dict[str, Any], _: Any) -> Any:
-        with losses.outputs_weighted_by_rows(model, columns):
+        with losses.outputs_weighted_by_rows(model, columns), reading_rows(model):
             return step(inputs(columns))
 
     return run
