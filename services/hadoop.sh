@@ -1,9 +1,14 @@
 # What the Hadoop services share: how their JVMs start, and how their settings are written.
 
+# These JVMs spend most of their time on starting.
+QUICK_START=(
+    -XX:+UseSerialGC -XX:TieredStopAtLevel=1
+    -XX:+UnlockDiagnosticVMOptions -XX:-BytecodeVerificationRemote
+)
 # Paths are relative to the state folder, because Hadoop splits them at spaces and commas.
 HADOOP_JAVA=(
     "${JAVA_HOME:+$JAVA_HOME/bin/}java" -cp 'conf:resources:jars/*'
-    -Xms32m -Xmx384m -XX:+UseSerialGC -XX:TieredStopAtLevel=1 -XX:-UsePerfData
+    -Xms32m -Xmx384m "${QUICK_START[@]}" -XX:-UsePerfData
     -Djava.net.preferIPv4Stack=true -Djava.io.tmpdir=tmp
     --add-opens=java.base/java.{io,lang,lang.reflect,net,nio,util,util.concurrent}=ALL-UNNAMED
 )
@@ -88,7 +93,7 @@ start_nodemanager() {
         quick=(-D fs.AbstractFileSystem.file.impl=QuickLocalFs)
     fi
     start_daemon "$1" env -i PATH=/usr/bin:/bin LANG=C.UTF-8 "JAVA_HOME=${java%/bin/java}" \
-        SPARK_LOCAL_IP=127.0.0.1 "JAVA_TOOL_OPTIONS=-XX:TieredStopAtLevel=1 ${2:-}" \
+        SPARK_LOCAL_IP=127.0.0.1 "JAVA_TOOL_OPTIONS=${QUICK_START[*]} ${2:-}" \
         "$java" "${HADOOP_JAVA[@]:1}" "-Dnode=$1" $NODEMANAGER "${quick[@]}"
 }
 

@@ -8,14 +8,14 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from tests import jvm
 from tests.commands import slurm_jobs
 from tests.processes import wait_until
 
 os.environ["SPARK_LOCAL_IP"] = "127.0.0.1"
 os.environ["PYSPARK_PYTHON"] = sys.executable
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
-# Test JVMs do little work, and the optimizing compiler would take one of the two cores.
-os.environ.setdefault("JAVA_TOOL_OPTIONS", "-XX:TieredStopAtLevel=1")
+os.environ.setdefault("JAVA_TOOL_OPTIONS", jvm.options())
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # Only the tests that ask for HDFS may see it, or it would be every session's default.
 HADOOP_CONF_DIR = os.environ.pop("HADOOP_CONF_DIR", None)

@@ -13,7 +13,7 @@ from pathlib import Path
 import cloudpickle
 import psutil
 
-from tests import processes, sessions
+from tests import jvm, processes, sessions
 from tests.commands import ROOT
 
 
@@ -29,8 +29,7 @@ class Driver(contextlib.AbstractContextManager):
             "SPARK_LOCAL_IP": "127.0.0.1",
             "PYSPARK_PYTHON": sys.executable,
             "TFOS_SCRATCH_DIR": str(self.scratch),
-            # These JVMs are short-lived, and the optimizing compiler would take a whole core.
-            "JAVA_TOOL_OPTIONS": "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC",
+            "JAVA_TOOL_OPTIONS": jvm.options(),
         }
         with open(folder / "output", "ab") as output:
             self._child = subprocess.Popen(

@@ -11,7 +11,8 @@ def wait_until(condition, what, timeout_s=120):
     deadline = time.monotonic() + timeout_s
     while not (found := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.05)
+        # Some conditions read all of /proc, so a long wait asks less often.
+        time.sleep(min(0.25, 0.05 + (time.monotonic() - deadline + timeout_s) / 50))
     return found
 
 

@@ -25,6 +25,10 @@ MODES = [
 ]
 
 
+def as_extra(case):
+    return pytest.param(*case.values, id=case.id, marks=pytest.mark.extra)
+
+
 @pytest.mark.parametrize("cluster", MODES)
 def test_uneven_and_empty_partitions(spark, tmp_path, cluster):
     assert_equals_keras(
@@ -38,7 +42,7 @@ def test_uneven_and_empty_partitions(spark, tmp_path, cluster):
 
 
 @full
-@pytest.mark.parametrize("cluster", MODES)
+@pytest.mark.parametrize("cluster", [MODES[0], *map(as_extra, MODES[1:3]), MODES[3]])
 def test_fewer_rows_than_workers(spark, tmp_path, cluster):
     assert_equals_keras(
         *(spark, tmp_path, models.everything, table(1), cluster),

@@ -24,9 +24,8 @@ pytestmark = pytest.mark.full
 
 def submit(script, *arguments):
     bin_dir = Path(sys.executable).parent
-    env = {
-        key: os.environ[key] for key in ("HOME", "JAVA_HOME", "SPARK_LOCAL_IP") if key in os.environ
-    }
+    kept = ("HOME", "JAVA_HOME", "JAVA_TOOL_OPTIONS", "SPARK_LOCAL_IP")
+    env = {key: os.environ[key] for key in kept if key in os.environ}
     # No CLASSPATH, library path or Hadoop home: only where the configuration is.
     env |= {"PATH": f"{bin_dir}:{os.environ['PATH']}", "HADOOP_CONF_DIR": HADOOP_CONF_DIR}
     command = [bin_dir / "spark-submit", "--properties-file", "conf/local.conf", script, *arguments]

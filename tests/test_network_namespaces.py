@@ -52,7 +52,7 @@ def start_daemon(stack, folder, host, kind, *arguments):
     # Each host also gets a folder that the others do not see.
     script = 'mount -t tmpfs tmpfs "$0" && exec "$@"'
     command = [launcher, f"org.apache.spark.deploy.{kind}", "--host", ADDRESSES[host], *arguments]
-    variables = {"PYTHONPATH": str(ROOT), "JAVA_TOOL_OPTIONS": "-XX:TieredStopAtLevel=1"}
+    variables = {"PYTHONPATH": str(ROOT)}
     with open(folder / f"{host}.log", "ab") as log:
         daemon = subprocess.Popen(
             [*inside(host), "sh", "-c", script, folder / "private", *command],

@@ -16,12 +16,12 @@ CORE = [
     "tests/test_run.py",
     "tests/test_compat.py::test_more_nodes_than_slots_share_uneven_partitions_evenly",
     "tests/test_estimator.py::test_reads_the_pipeline_of_the_first_release",
-    "tests/test_fit.py::test_a_convolutional_model_on_data_sorted_by_label",
     "tests/test_equivalence.py::test_uneven_and_empty_partitions[two ps, collective]",
     # Slow, and nothing in them depends on Spark's release.
     "--deselect=tests/test_run.py::test_the_driver_waits_for_a_slow_chief",
     "--deselect=tests/test_run.py::test_tensorflow_servers_and_equal_steps",
     "--deselect=tests/test_inference.py::test_a_saved_model_is_evaluated",
+    "--deselect=tests/test_inference.py::test_evaluate_weighs",
     "--deselect=tests/test_inference.py::test_several_inputs_and_outputs",
 ]
 

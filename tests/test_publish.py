@@ -61,7 +61,8 @@ def test_rivals_lose_nothing_and_a_reader_sees_whole_models(tmp_path):
 
 
 @pytest.mark.full
-def test_a_disk_that_fills_up_leaves_the_earlier_model(small_disk, tmp_path):
+def test_a_disk_that_fills_up_leaves_the_earlier_model(small_disk, tmp_path, monkeypatch):
+    monkeypatch.setattr(tfos.Timeouts, "storage_s", 2)
     # The new model fits once, among the versions, and not a second time.
     old, new = model_file(tmp_path, 1), model_file(tmp_path, 2, 3 << 20)
     tfos.publish(old, small_disk)

@@ -77,6 +77,7 @@ def test_the_two_jobs_in_cluster_mode(yarn, folder, shared_data, tmp_path):
     assert accuracy >= 0.965
 
 
+@pytest.mark.extra
 def test_the_plain_lines_of_the_manual(yarn, tmp_path):
     page = (ROOT / "docs/yarn.md").read_text()
     lines = re.search(r"## Plain `spark-submit`.*?```sh\n(.*?)```", page, re.DOTALL)[1]

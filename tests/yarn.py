@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from tests.drivers import ROOT
 
 BIN = Path(sys.executable).parent
 SUBMIT = (BIN / "tfos", "submit", "--conf-file", "conf/yarn.conf")
+ARCHIVES = os.environ.get("TFOS_CACHE_DIR", str(ROOT / ".build/archives"))
 
 
 def services(*words):
@@ -34,6 +36,9 @@ def started(name):
     finally:
         if new := [daemon for daemon in services("status").split() if daemon not in before]:
             services("stop", *new)
+        for daemon in new:
+            # Each NodeManager has unpacked gigabytes.
+            shutil.rmtree(ROOT / ".build/services" / name / daemon / "local", ignore_errors=True)
 
 
 class Yarn:
@@ -41,7 +46,7 @@ class Yarn:
         hints = ("PYSPARK", "PYTHONPATH", "LD_LIBRARY_PATH", "CLASSPATH", "HADOOP", "SPARK_HOME")
         self.env = {name: value for name, value in os.environ.items() if not name.startswith(hints)}
         self.env |= exports | {"PATH": f"{BIN}:{os.environ['PATH']}"}
-        self.env["TFOS_CACHE_DIR"] = os.environ.get("TFOS_CACHE_DIR", str(ROOT / ".build/archives"))
+        self.env["TFOS_CACHE_DIR"] = ARCHIVES
 
     def run(self, *command, status=0, cwd=ROOT, **env):
         done = subprocess.run(
