@@ -16,7 +16,7 @@ from benchmarks.trial import BATCH_SIZE, WORKERS, Job, Outcome
 from tfos_app.node.process import FOR_A_STEADY_HEAP
 
 ROWS = BATCH_SIZE // WORKERS
-TRIAL_STEPS = 20
+TRIAL_STEPS = 100
 
 
 def measure(job: Job) -> Outcome:

@@ -29,13 +29,13 @@ class Alone:
         return rows
 
 
-def connect_workers(runtime: Runtime, has_own_core: bool) -> Transport:
+def connect_workers(runtime: Runtime) -> Transport:
     workers = workers_of(runtime.cluster)
     if len(workers) == 1:
         return Alone()
     memory = None
     if all(may_share(runtime, workers[0], worker) for worker in workers):
-        memory = shared_memory.attach(runtime.link, runtime.rank, len(workers), has_own_core)
+        memory = shared_memory.attach(runtime.link, runtime.rank, len(workers))
     return memory or Collective([runtime.endpoints[worker] for worker in workers], runtime.rank)
 
 

@@ -9,13 +9,13 @@ from tfos_app.node.runtime import Runtime
 from tfos_app.topology import workers_of
 
 
-def take_own_cores(runtime: Runtime) -> bool:
-    """Whether the workers of this host fit its cores. If they fill them, each is pinned.
+def take_own_cores(runtime: Runtime) -> None:
+    """Pins each worker of this host, if together they fill its cores.
 
     With cores to spare, other jobs may be using the very ones that we would pick.
     """
     if not (runtime.node.is_worker and hasattr(os, "sched_getaffinity")):
-        return False
+        return
     here = list(filter(runtime.shares_host_with, workers_of(runtime.cluster)))
     usable = sorted(os.sched_getaffinity(0))
     if len(here) * runtime.cores == len(usable):
@@ -24,4 +24,3 @@ def take_own_cores(runtime: Runtime) -> bool:
         for thread in psutil.Process().threads():
             with contextlib.suppress(OSError):
                 os.sched_setaffinity(thread.id, usable[first : first + runtime.cores])
-    return len(here) * runtime.cores <= len(usable)

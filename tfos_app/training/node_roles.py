@@ -30,9 +30,9 @@ _EVALUATOR_POLL_S = 0.5
 
 def play_role(function: FitFunction, runtime: Runtime) -> object:
     tf.config.threading.set_inter_op_parallelism_threads(_pool_size(runtime))
-    has_own_core = take_own_cores(runtime)
+    take_own_cores(runtime)
     is_summing = function.sync and runtime.node.is_worker
-    transport = connect_workers(runtime, has_own_core) if is_summing else Alone()
+    transport = connect_workers(runtime) if is_summing else Alone()
     setup = set_up(load_function(function.pickled_recipe), runtime)
     if runtime.node.is_worker:
         return _work(setup, transport)

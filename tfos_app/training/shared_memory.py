@@ -10,9 +10,8 @@ import tensorflow as tf
 
 from tfos_app.feed.columns import Array, aligned_empty
 from tfos_app.node.link import Link
-from tfos_app.training.graph_sum import GraphSum, writes_in_place
 from tfos_app.training.regions import Region
-from tfos_app.training.waits import FOR_PEERS, may_read_the_clock
+from tfos_app.training.waits import FOR_PEERS
 
 _SLOT_BYTES = 4 << 20
 # A cache line each, so that one worker's writes do not slow another's polling.
@@ -28,20 +27,15 @@ class SharedMemory:
     caught up. No worker gets two rounds ahead, so a slot is never rewritten while it is read.
     """
 
-    def __init__(self, memory: memoryview, rank: int, workers: int, may_spin: bool) -> None:
+    def __init__(self, memory: memoryview, rank: int, workers: int) -> None:
         self._rank = rank
         self._counters = memory[: _header_bytes(workers)].cast("q")
         self._places = [n * _COUNTER_BYTES // 8 for n in range(workers)]
         slots = np.frombuffer(memory, np.uint8, offset=_header_bytes(workers))
-        half = workers * _SLOT_BYTES
-        self._slots = slots[: 2 * half].reshape(2, workers, _SLOT_BYTES)
-        counters = np.frombuffer(self._counters, np.int64)
-        self._in_graph = GraphSum(counters, self._places, slots, half, rank) if may_spin else None
+        self._slots = slots.reshape(2, workers, _SLOT_BYTES)
 
     def sum(self, flat: Any) -> Any:
-        fits = flat.shape[0] * flat.dtype.size <= _SLOT_BYTES
-        if self._in_graph and fits and may_read_the_clock():
-            return self._in_graph(flat, self._await_all)
+        # Graph operations on this memory would spare the call, but write to it far more slowly.
         return tf.ensure_shape(_in_python(self._sum, flat), flat.shape)
 
     def gather(self, rows: Any) -> Any:
@@ -92,25 +86,21 @@ class SharedMemory:
                     time.sleep(min(waited / 20, _LONGEST_NAP_S))
 
 
-def attach(link: Link, rank: int, workers: int, has_own_core: bool) -> SharedMemory | None:
+def attach(link: Link, rank: int, workers: int) -> SharedMemory | None:
     """None, on every worker alike, unless all of them can map the chief's region."""
     # The counters rely on x86 keeping stores in order.
     if platform.machine() != "x86_64":
         return None
-    size = _header_bytes(workers) + (2 * workers + 1) * _SLOT_BYTES
+    size = _header_bytes(workers) + 2 * workers * _SLOT_BYTES
     region = link.from_chief(Region.create(size) if rank == 0 else None)
     memory = region.attach() if region else None
     if not link.decide(memory is not None, all) or memory is None:
         return None
-    on_cpu = not tf.config.get_visible_devices("GPU")
-    # The two ways lay the slots out differently, so the workers must agree.
-    may_spin = link.decide(has_own_core and on_cpu and writes_in_place(), all)
-    return SharedMemory(memory, rank, workers, may_spin)
+    return SharedMemory(memory, rank, workers)
 
 
 def _header_bytes(workers: int) -> int:
-    """A graph would take a small tensor for a constant."""
-    return max(workers, 64) * _COUNTER_BYTES
+    return workers * _COUNTER_BYTES
 
 
 def _in_python(function: Any, tensor: Any) -> Any:
