@@ -18,7 +18,7 @@ _TYPICAL_WORK = """
 from tests.sessions import session
 spark = session("local[2]")
 rows = spark.createDataFrame([(1, [1.0])], "a int, b array<float>")
-rows = rows.mapInArrow(iter, rows.schema)
+rows = rows.mapInArrow(lambda batches: batches, rows.schema)
 rows.rdd.map(tuple).partitionBy(2).barrier().mapPartitions(list).collect()
 rows.groupBy("a").count().write.parquet("counts")
 spark.read.parquet("counts").collect()
