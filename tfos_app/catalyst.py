@@ -48,7 +48,8 @@ def as_block(spark: SparkSession, column: Column, kind: types.DataType) -> Colum
 def _has_no_null(array: Column, item: types.DataType) -> Column:
     """A search that fails gives null if it met one. `exists` would be interpreted, and slow."""
     rare = functions.lit(_RARE).cast(item)
-    others = functions.array_remove(array, rare)
+    # Spark 3's own `array_remove` takes no column as the value.
+    others = functions.call_function("array_remove", array, rare)
     is_plain = functions.array_contains(array, rare).eqNullSafe(False)
     return is_plain | functions.array_contains(others, rare).isNotNull()
 
