@@ -66,7 +66,6 @@ def test_a_killed_training_task_resumes_and_its_model_is_published(site, root):
     assert tfos.load_model(root / "published").optimizer.iterations >= 30 * STEPS_PER_EPOCH
 
 
-@pytest.mark.extra
 def test_a_model_below_the_threshold_is_not_published(site, root):
     published, earlier = files_in(root / "published"), set(root.glob("runs/*"))
     with dag_run(site, root, epochs=1, workers=1, ps=0, min_accuracy=0.99) as airflow:

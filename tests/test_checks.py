@@ -104,6 +104,7 @@ def test_every_public_name_exists():
 
 
 @pytest.mark.full
+@pytest.mark.extra
 def test_doctor(tmp_path):
     doctor = ("-m", "tfos_app", "doctor", "--master", "local[2]", "--run-dir", str(tmp_path))
     healthy = python(*doctor, "--ps", "1")

@@ -33,6 +33,7 @@ def three_executors(tmp_path_factory):
         yield driver
 
 
+@pytest.mark.extra
 def test_more_executors_than_nodes(three_executors, tmp_path):
     def count(spark):
         return tfos.run(
@@ -154,6 +155,7 @@ def test_each_worker_gets_its_own_gpu_and_a_ps_none(tmp_path):
         assert set(driver.call(devices(0)).values()) == {""}
 
 
+@pytest.mark.extra
 def test_the_spool_takes_disk_and_not_memory(tmp_path, small_disk):
     def peak_memory(rows):
         def measure(ctx):

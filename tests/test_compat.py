@@ -166,6 +166,7 @@ def test_parallel_instances_in_waves_see_broadcasts_and_added_files(sc, tmp_path
 
 
 @pytest.mark.full
+@pytest.mark.extra
 def test_a_retried_task_feeds_its_rows_once_and_a_killed_driver_leaves_nothing(tmp_path):
     def fail_once(rows):
         yield from rows

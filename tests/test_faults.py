@@ -12,8 +12,8 @@ def test_thirty_faults_cover_every_combination():
 
 @pytest.mark.full
 @pytest.mark.timeout(1200)
-@pytest.mark.parametrize("start", [0, pytest.param(5, marks=pytest.mark.extra)])
-def test_a_seeded_share_of_the_faults(tmp_path, start):
-    faults = draw(10, seed=1)[start : start + 5]
+@pytest.mark.parametrize("share", [slice(3), pytest.param(slice(3, 10), marks=pytest.mark.extra)])
+def test_a_seeded_share_of_the_faults(tmp_path, share):
+    faults = draw(10, seed=1)[share]
     with Campaign(tmp_path, seed=1) as campaign:
         assert list(campaign.inject(faults)) == faults

@@ -32,6 +32,7 @@ def digits(split, count):
     return {"image": images[:count], "label": labels[:count]}
 
 
+@pytest.mark.full
 def test_a_convolutional_model_on_data_sorted_by_label(spark, tmp_path):
     def build():
         model = keras.Sequential([keras.Input((28, 28, 1)), layers.Rescaling(1 / 255)])
@@ -104,6 +105,7 @@ def text_model():
     return model
 
 
+@pytest.mark.full
 def test_a_text_model_adapts_and_trains_asynchronously_with_an_evaluator(spark, tmp_path):
     train, call = reviews(300, 0), {"x": ["text", "city", "age"], "y": "good"}
     validation = as_frame(spark, reviews(80, 1))
@@ -166,6 +168,7 @@ def test_fine_tuning_keeps_the_vocabulary_and_not_the_optimizer(spark, tmp_path)
 
 
 @full
+@pytest.mark.extra
 def test_two_inputs_and_two_outputs_on_several_asynchronous_ps(spark, tmp_path):
     result = tfos.fit(
         *(models.everything, as_frame(spark, table(400))),
@@ -185,6 +188,7 @@ def test_two_inputs_and_two_outputs_on_several_asynchronous_ps(spark, tmp_path):
     assert (np.shape(first.tags), np.shape(first.amount)) == ((5, 3), (1,))
 
 
+@pytest.mark.full
 def test_preprocess_runs_once_and_again_in_predict(spark, tmp_path):
     columns, blobs = table(60), []
     for row in columns["features"]:

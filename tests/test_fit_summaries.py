@@ -98,6 +98,7 @@ def test_a_run_on_s3_has_every_step_once_after_an_outage_and_a_kill(spark, s3, t
 
 
 @full
+@pytest.mark.extra
 def test_a_continued_run_shows_its_rate_and_where_its_time_goes(spark, tmp_path):
     def build():
         return models.classifier(keras.optimizers.SGD(schedule()))

@@ -61,6 +61,7 @@ def host_file(tmp_path, *lines):
     return ["--hosts", tmp_path / "hosts"]
 
 
+@pytest.mark.extra
 def test_a_client_fits_the_line_on_three_standing_servers(tmp_path, ssh):
     places = zip((1, 2, 3), free_ports(3), ("ps", "worker", "worker"), strict=True)
     hosts = host_file(tmp_path, *(f"127.0.0.{n}:{port} {role}" for n, port, role in places))

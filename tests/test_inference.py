@@ -86,6 +86,7 @@ def scaling(factor):
     return model
 
 
+@pytest.mark.full
 def test_several_inputs_and_outputs_from_either_kind_of_file(spark, tmp_path):
     model, columns = models.everything(), models.table(20)
     model.save(tmp_path / "model.keras")

@@ -53,6 +53,8 @@ def test_the_demo_of_an_installed_copy(tmp_path, source):
         run("rm", "-rf", "env", cwd=tmp_path)
 
 
+@pytest.mark.full
+@pytest.mark.extra
 def test_the_demo(tmp_path):
     assert_demo_works(Path(sys.executable).parent, tmp_path)
 

@@ -38,41 +38,48 @@ def succeed(script, *arguments):
     return done.stdout
 
 
-def test_convert_train_and_load(hdfs, shared_data, tmp_path):
-    # With no scheme, a path is on Spark's default file system.
+@pytest.fixture
+def root(hdfs, shared_data):
+    """A folder with MNIST's records. With no scheme, a path is on Spark's default file system."""
     root = re.sub("^hdfs://[^/]*", "", hdfs)
     prepare = ("data_prep/mnist_data_setup.py", "--input", f"file://{shared_data}/mnist")
     succeed(*prepare, "--output", f"{root}/tfr", "--format", "tfr")
+    return root
+
+
+def train_job(root, *options):
+    records = ("--images", f"{root}/tfr/train", "--format", "tfr")
+    return succeed("jobs/mnist_spark.py", *records, "--mode", "train", *options)
+
+
+# The test on YARN also trains on fed rows.
+@pytest.mark.parametrize(
+    "options",
+    [pytest.param((), marks=pytest.mark.extra), ("--input_mode", "files", "--sync")],
+    ids=["fed", "files"],
+)
+def test_convert_train_and_load(hdfs, root, shared_data, tmp_path, options):
+    printed = train_job(root, "--model", f"hdfs://{root}/run", *options)
+    assert f"Model: {hdfs}/run/model.keras" in printed
+    storage.download(f"{hdfs}/run", run := tmp_path / "run")
+    model = keras.saving.load_model(run / "model.keras")
     images, labels = load_split(str(shared_data / "mnist"), "test")
-    train = (
-        "jobs/mnist_spark.py",
-        "--images",
-        f"{root}/tfr/train",
-        "--format",
-        "tfr",
-        "--mode",
-        "train",
-    )
-    for name, options in {"fed": (), "files": ("--input_mode", "files", "--sync")}.items():
-        printed = succeed(*train, "--model", f"hdfs://{root}/{name}", *options)
-        assert f"Model: {hdfs}/{name}/model.keras" in printed
-        storage.download(f"{hdfs}/{name}", tmp_path / name)
-        model = keras.saving.load_model(tmp_path / name / "model.keras")
-        accuracy = model.evaluate(images, labels, batch_size=1000, verbose=0)[1]
-        print(f"{name}: {accuracy:.2%}")
-        assert accuracy >= 0.965
-        assert (tmp_path / name / "saved_model/saved_model.pb").exists()
-        assert 1 <= len(list((tmp_path / name).glob("checkpoints/*/COMMITTED"))) <= 3
-        assert "Epoch 5/5" in "".join(
-            path.read_text() for path in (tmp_path / name / "logs").iterdir()
-        )
+    accuracy = model.evaluate(images, labels, batch_size=1000, verbose=0)[1]
+    print(f"{accuracy:.2%}")
+    assert accuracy >= 0.965
+    assert (run / "saved_model/saved_model.pb").exists()
+    assert 1 <= len(list(run.glob("checkpoints/*/COMMITTED"))) <= 3
+    assert "Epoch 5/5" in "".join(path.read_text() for path in (run / "logs").iterdir())
     scoring = ("--images", f"{root}/tfr/test", "--mode", "evaluate", "--min_accuracy", "0.965")
-    printed = succeed("jobs/mnist_spark.py", *scoring, "--model", f"{root}/files")
+    printed = succeed("jobs/mnist_spark.py", *scoring, "--model", f"{root}/run")
     assert f"Accuracy: {accuracy:.2%}" in printed
+
+
+@pytest.mark.extra
+def test_the_flags_reach_the_model(hdfs, root):
     small = ("--workers", "1", "--ps", "0", "--hidden_units", "7", "--learning_rate", "0.5")
-    succeed(
-        *train, "--model", f"{root}/short", *small, "--train_steps", "3", "--input_mode", "files"
-    )
+    short = ("--train_steps", "3", "--input_mode", "files")
+    train_job(root, "--model", f"{root}/short", *small, *short)
     model = tfos.load_model(f"{hdfs}/short")
     assert (
         model.layers[1].units,

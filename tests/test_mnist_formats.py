@@ -91,6 +91,7 @@ def test_verify_finds_a_difference_and_formats_do_not_mix(spark, tmp_path, capsy
 
 
 @pytest.mark.full
+@pytest.mark.extra
 def test_the_job_on_one_hot_labels_in_each_mode(spark, tmp_path, capsys):
     columns = {"image": IMAGES.tolist(), "label": ONE_HOT.tolist()}
     data = folder(tmp_path, {"tfr/f": tfrecord(**columns), "parquet/f": parquet(**columns)})

@@ -118,7 +118,7 @@ def test_a_local_run_folder_that_the_hosts_do_not_share(driver):
     [
         # Only the collective crosses between the workers, so this also shows that it is in use.
         ("type bridge_slave isolated on", "type bridge_slave isolated off", "stalled", "network"),
-        ("down", "up", "frozen", "cut off"),
+        pytest.param("down", "up", "frozen", "cut off", marks=pytest.mark.extra),
     ],
     ids=["between the workers", "to one host"],
 )

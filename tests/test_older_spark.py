@@ -19,10 +19,8 @@ CORE = [
     "tests/test_equivalence.py::test_uneven_and_empty_partitions[two ps, collective]",
     # Slow, and nothing in them depends on Spark's release.
     "--deselect=tests/test_run.py::test_the_driver_waits_for_a_slow_chief",
-    "--deselect=tests/test_run.py::test_tensorflow_servers_and_equal_steps",
     "--deselect=tests/test_inference.py::test_a_saved_model_is_evaluated",
     "--deselect=tests/test_inference.py::test_evaluate_weighs",
-    "--deselect=tests/test_inference.py::test_several_inputs_and_outputs",
 ]
 
 

@@ -61,6 +61,7 @@ def test_any_failure_ends_the_workflow():
 
 
 @pytest.mark.full
+@pytest.mark.extra
 def test_the_commands_train_and_publish(tmp_path):
     root = tmp_path / "it's $HOME; <a & b>"
     (no_hadoop := tmp_path / "hadoop").mkdir()

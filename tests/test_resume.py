@@ -104,6 +104,7 @@ def test_sigterm_on_a_node_checkpoints_first(spark, tmp_path, undisturbed, caplo
 
 
 @full
+@pytest.mark.extra
 def test_sigterm_on_the_driver_checkpoints_and_then_takes_effect(tmp_path):
     gate = job.Gate(tmp_path)
     gate.arm("epoch", 8)
@@ -123,6 +124,7 @@ def test_sigterm_on_the_driver_checkpoints_and_then_takes_effect(tmp_path):
 
 
 @full
+@pytest.mark.extra
 def test_a_full_disk_loses_nothing_that_was_committed(spark, tmp_path, small_disk, undisturbed):
     gate, run_dir = job.Gate(tmp_path), small_disk / "run"
     cluster = tfos.Cluster(2, timeouts=tfos.Timeouts(storage_s=1))

@@ -71,6 +71,7 @@ def test_the_driver_waits_for_a_slow_chief_and_not_for_a_blocked_ps(spark, tmp_p
     assert "ps:0 had not returned" in caplog.text
 
 
+@pytest.mark.full
 def test_tensorflow_servers_and_equal_steps(spark, tmp_path):
     def count_on_the_ps(ctx):
         import tensorflow as tf

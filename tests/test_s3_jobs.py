@@ -91,6 +91,7 @@ def train(data, run_dir, gate):
     )
 
 
+@pytest.mark.extra
 def test_a_killed_run_resumes_with_the_drivers_variables(spark, s3, tmp_path, monkeypatch):
     gate, data, run = job.Gate(tmp_path), f"{s3}/data", f"{s3}/a run#?数"
     checkpoints = Checkpoints(RunFolder(run, 30), tmp_path)

@@ -66,7 +66,8 @@ def test_the_launcher_refuses_a_local_master(spark, tmp_path):
 
 @pytest.mark.full
 @pytest.mark.timeout(900)
-def test_a_program_gives_the_same_results_on_both(tmp_path):
+@pytest.mark.parametrize("compared", [False, pytest.param(True, marks=pytest.mark.extra)])
+def test_a_program_runs_unchanged_and_gives_the_same_results_on_both(tmp_path, compared):
     scripts = Path(sys.executable).parent
     env = os.environ | {"PYTHONPATH": str(ROOT), "PATH": f"{scripts}:{os.environ['PATH']}"}
     conf = QUIET | {"spark.master": TWO_EXECUTORS}
@@ -78,14 +79,17 @@ def test_a_program_gives_the_same_results_on_both(tmp_path):
         return json.loads((folder / "results.json").read_text())
 
     ours = results("ours", lambda *w, **o: tfos_command("submit", "--compat", *w, **o), conf)
+    assert ours.pop("engine") == "compat"
+    assert ours["fed"][0]["weights"] == [2, -3, 0.5]
+    if not compared:
+        return
     conf |= {"spark.python.daemon.module": "benchmarks.loopback"}
     conf |= {"spark.jars": str(peers.fetch_hadoop_jar())}
     theirs = results(
         "theirs", lambda *w, **o: run("spark-submit", *w, **o), conf, PROGRAMS / "on_loopback.py"
     )
-    assert (ours.pop("engine"), theirs.pop("engine")) == ("compat", "tensorflowonspark")
+    assert theirs.pop("engine") == "tensorflowonspark"
     assert ours == theirs
-    assert ours["fed"][0]["weights"] == [2, -3, 0.5]
 
 
 @pytest.mark.full

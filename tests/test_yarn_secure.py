@@ -35,6 +35,7 @@ def test_a_ticket_or_a_keytab_opens_hdfs_and_nothing_else_does(secure, tmp_path)
     assert "mine" in with_storage(secure, read, **no_ticket, **keytab).stdout
 
 
+@pytest.mark.extra
 def test_containers_train_on_tokens_through_a_failover(secure, tmp_path):
     log, run_dir = tmp_path / "log", uuid.uuid4().hex
     (tmp_path / "0").touch()
