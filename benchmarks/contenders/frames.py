@@ -13,7 +13,8 @@ from benchmarks.trial import WORKERS, Job
 
 PARTITIONS = 2 * WORKERS
 WARM_UP_ROWS = 4000
-SPAN_S = 15
+# The JVM takes a dozen passes to settle, which is half a minute on slow cores.
+SPAN_S = 40
 
 
 def local_session(conf: dict[str, str] | None = None) -> SparkSession:
