@@ -26,13 +26,13 @@ def parts_of_a_step() -> dict[str, Any]:
     # A gradient that went nowhere would be pruned from the graph.
     kept = tf.Variable(tf.zeros([model.count_params()]))
 
-    def whole(columns: dict[str, Any], _: object) -> dict[str, Any]:
+    def whole(columns: dict[str, Any], share: object) -> dict[str, Any]:
         model.train_step((tf.cast(columns["image"], tf.float32), columns["label"]))
         return {}
 
-    def gradient(columns: dict[str, Any], _: object) -> dict[str, Any]:
+    def gradient(columns: dict[str, Any], share: object) -> dict[str, Any]:
         with intercepting(model, lambda _, packed: kept.assign(packed[0])):
-            return whole(columns, None)
+            return whole(columns, share)
 
     return {"Gradient and metrics": gradient, "The same, and Adam's update": whole}
 
