@@ -31,6 +31,8 @@ VOTE_BYTES = 600
 
 
 def simulate(ticket: messages.Ticket) -> None:
+    # Real nodes share no interpreter. Here each waiting thread would ask for it 200 times a second.
+    sys.setswitchinterval(1)
     nodes, channels, facts = nodes_of(ticket.cluster), [], this_host()
     threading.Thread(target=beat, args=(channels, ticket.beat_s), daemon=True).start()
     with ThreadPoolExecutor(2 * len(nodes)) as pool:
@@ -114,10 +116,12 @@ def main(count: int) -> None:
         *map(max, list(zip(*times, strict=True))[1:]),
     )
     meeting_s = statistics.median(b - a for a, b in zip([formed, *met], met, strict=False))
-    grown = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before
+    usage = resource.getrusage(resource.RUSAGE_SELF)
+    grown = usage.ru_maxrss * 1024 - before
     print(
         f"{count} nodes: formed in {formed - began:.2f} s, a meeting of all takes "
-        f"{meeting_s * 1000:.0f} ms, and the driver grew by {grown / 2**20:.0f} MiB"
+        f"{meeting_s * 1000:.0f} ms, and the driver grew by {grown / 2**20:.0f} MiB and "
+        f"used {usage.ru_utime + usage.ru_stime:.1f} s of processor time"
     )
 
 

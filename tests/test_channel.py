@@ -3,6 +3,9 @@
 import contextlib
 import os
 import pickle
+import queue
+import random
+import select
 import socket
 import struct
 import threading
@@ -10,7 +13,7 @@ import threading
 import pytest
 
 from tfos_app.control import network
-from tfos_app.control.channel import Secret, connect, serve
+from tfos_app.control.channel import Outbox, Secret, connect, serve
 from tfos_app.errors import LaunchError
 
 
@@ -69,6 +72,45 @@ def test_a_client_refuses_a_server_without_the_secret():
         threading.Thread(target=pretend).start()
         with pytest.raises(ConnectionRefusedError, match="secret"):
             connect(listener.getsockname(), Secret(), 5)
+
+
+@contextlib.contextmanager
+def both_ends():
+    listener, secret, admitted = network.bind("127.0.0.1", None), Secret(), queue.SimpleQueue()
+    with (
+        serve(listener, secret, admitted.put),
+        contextlib.closing(connect(listener.getsockname(), secret, 5)) as client,
+        contextlib.closing(admitted.get(timeout=5)) as server,
+    ):
+        yield client, server
+
+
+@pytest.mark.timeout(60)
+def test_a_peer_that_reads_late_blocks_no_post_and_gets_all_in_order():
+    draw = random.Random(0)
+    sent = [draw.randbytes(draw.choice([0, 9, 70_000, 3_000_000])) for _ in range(60)]
+    with both_ends() as (client, server):
+        outbox, incoming = Outbox(server), iter(client)
+        for _ in range(2):
+            for message in sent:
+                outbox.post(message)
+            assert [next(incoming) for _ in sent] == sent
+
+
+@pytest.mark.timeout(60)
+def test_messages_arrive_whole_however_the_bytes_are_cut():
+    draw, sent, received = random.Random(0), [b"", "a", list(range(500)), None, bytes(999)] * 9, []
+    rest = b"".join(map(framed, sent)) + framed("cut short")[:-1]
+    with both_ends() as (client, server):
+        assert server.arrived() == []
+        while rest:
+            rest = rest[client._socket.send(rest[: draw.choice([1, 7, 8, 9, 3000])]) :]
+            select.select([server], [], [])
+            received += server.arrived()
+        client.close()
+        while (last := server.arrived()) is not None:
+            received += last
+    assert received == sent
 
 
 def test_choosing_a_network():

@@ -3,11 +3,11 @@
 import contextlib
 import hmac
 import pickle
-import queue
 import secrets
 import socket
 import struct
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,6 +16,7 @@ HANDSHAKE_TIMEOUT_S = 20
 _NONCE_BYTES = 32
 _PROOF_BYTES = 32
 _LENGTH = struct.Struct("!Q")
+_READ_BYTES = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,10 @@ class Channel:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._socket = connection
         self._sending = threading.Lock()
+        self._unread = bytearray()
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
 
     @property
     def local_address(self) -> str:
@@ -48,9 +53,9 @@ class Channel:
         self._socket.settimeout(seconds)
 
     def send(self, message: object) -> None:
-        payload = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        frame = _framed(message)
         with self._sending:
-            self._socket.sendall(_LENGTH.pack(len(payload)) + payload)
+            self._socket.sendall(frame)
 
     def try_send(self, message: object) -> None:
         """For senders that learn of a broken channel from their receiving side."""
@@ -67,31 +72,72 @@ class Channel:
                 return
             yield pickle.loads(payload)
 
-    def close(self) -> None:
-        # Only a shutdown wakes the threads that are blocked on the socket.
+    def arrived(self) -> list[Any] | None:
+        """In place of iterating: the messages that one read completes, or None after the last."""
+        try:
+            data = self._socket.recv(_READ_BYTES, socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            return []
+        except OSError:
+            return None
+        self._unread += data
+        whole = []
+        while len(self._unread) >= _LENGTH.size:
+            end = _LENGTH.size + _LENGTH.unpack_from(self._unread)[0]
+            if len(self._unread) < end:
+                break
+            whole.append(pickle.loads(self._unread[_LENGTH.size : end]))
+            del self._unread[:end]
+        return whole if data else None
+
+    def hang_up(self) -> None:
+        """Ends the connection, and wakes whoever is waiting on it."""
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self.hang_up()
         self._socket.close()
 
 
 class Outbox:
-    """Sends from a thread of its own, so that a frozen peer never blocks the sender."""
+    """The only sender on a channel. A frozen peer never blocks it.
+
+    It has a thread only while the peer is behind: with one for each of hundreds of nodes, most of
+    the driver's time would go into their contest for the interpreter.
+    """
 
     def __init__(self, channel: Channel) -> None:
-        self._channel = channel
-        self._waiting: queue.SimpleQueue[object] = queue.SimpleQueue()
-        threading.Thread(target=self._drain, daemon=True, name="tfos-outbox").start()
+        self.channel = channel
+        self._socket = channel._socket
+        self._backlog: deque[memoryview] = deque()
+        self._lock = threading.Lock()
 
     def post(self, message: object) -> None:
-        self._waiting.put(message)
+        rest = memoryview(_framed(message))
+        with self._lock:
+            if self._backlog:
+                self._backlog.append(rest)
+            elif rest := rest[self._send_what_fits(rest) :]:
+                self._backlog.append(rest)
+                threading.Thread(target=self._drain, daemon=True, name="tfos-outbox").start()
 
-    def close(self) -> None:
-        self._waiting.put(None)
-        self._channel.close()
+    def _send_what_fits(self, data: memoryview) -> int:
+        try:
+            return self._socket.send(data, socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            return 0
+        except OSError:
+            return len(data)  # the receiving side learns that the channel is broken
 
     def _drain(self) -> None:
-        while (message := self._waiting.get()) is not None:
-            self._channel.try_send(message)
+        while True:
+            with contextlib.suppress(OSError):
+                self._socket.sendall(self._backlog[0])
+            with self._lock:
+                self._backlog.popleft()
+                if not self._backlog:
+                    return
 
 
 def connect(address: tuple[str, int], secret: Secret, timeout_s: float) -> Channel:
@@ -134,6 +180,11 @@ def serve(
         with contextlib.suppress(OSError):
             listener.shutdown(socket.SHUT_RDWR)
         listener.close()
+
+
+def _framed(message: object) -> bytes:
+    payload = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return _LENGTH.pack(len(payload)) + payload
 
 
 def _challenge(connection: socket.socket, secret: Secret) -> None:

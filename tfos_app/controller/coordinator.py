@@ -108,7 +108,7 @@ class Coordinator:
     def _welcome(self, member: Member, event: Event) -> None:
         self.moved_at = self.clock.now
         if self.ending:
-            event.outbox.close()
+            event.outbox.channel.hang_up()
         elif not event.from_agent and member.link is None:
             member.link = event.outbox
             member.link.post(self._code)

@@ -108,7 +108,7 @@ class Meeting:
         self._closed.set()
         self._resources.close()
         for outbox in list(self._tasks.values()):
-            outbox.close()
+            outbox.channel.close()
 
     def _await_idle(self, wait_s: float) -> None:
         with self._changed:
