@@ -3,62 +3,64 @@
 Usage: python -m benchmarks.step
 """
 
-import time
+from statistics import median
 from typing import Any
 
-import keras
 import numpy as np
-import tensorflow as tf
 
-from benchmarks import tf_setup, workload
-from benchmarks.trial import BATCH_SIZE, WORKERS
-from tfos_app.training.steps import StepLoop
-from tfos_app.training.updates import compiled, intercepting
+from benchmarks import bare_steps, workload
+from benchmarks.bare_steps import ROWS
 
-ROWS = BATCH_SIZE // WORKERS
-STEPS = 200
-PASSES = 7
+STEPS = 100
+PASSES = 21
 
 
 def parts_of_a_step() -> dict[str, Any]:
+    import keras
+    import tensorflow as tf
+
+    from tfos_app.training.updates import intercepting
+
     model = workload.build_model(keras)
     model.optimizer.build(model.trainable_variables)
-    # A gradient that went nowhere would be pruned from the graph.
-    kept = tf.Variable(tf.zeros([model.count_params()]))
+    whole, kernel = bare_steps.training_step(model), model.trainable_variables[0].value
+    # A result that went nowhere would be pruned from the graph.
+    product, flat = tf.Variable(tf.zeros_like(kernel)), tf.Variable(tf.zeros(model.count_params()))
 
-    def whole(columns: dict[str, Any], share: object) -> dict[str, Any]:
-        model.train_step((tf.cast(columns["image"], tf.float32), columns["label"]))
+    def products(columns: dict[str, Any], _: object) -> dict[str, Any]:
+        pixels = tf.cast(columns["image"], tf.float32)
+        product.assign(tf.matmul(pixels, pixels @ kernel, transpose_a=True))
         return {}
 
     def gradient(columns: dict[str, Any], share: object) -> dict[str, Any]:
-        with intercepting(model, lambda _, packed: kept.assign(packed[0])):
+        with intercepting(model, lambda _, packed: flat.assign(packed[0])):
             return whole(columns, share)
 
-    return {"Gradient and metrics": gradient, "The same, and Adam's update": whole}
+    return {
+        "The first layer's two matrix products": products,
+        "The whole gradient, and the metrics": gradient,
+        "The same, and Adam's update": whole,
+    }
 
 
-def microseconds(step: Any, xla: bool) -> float:
+def table(_: int) -> str:
     random = np.random.default_rng(0)
     block = {
         "image": random.integers(256, size=(STEPS * ROWS, workload.PIXELS), dtype=np.uint8),
         "label": random.integers(10, size=STEPS * ROWS, dtype=np.int32),
     }
-    loop = StepLoop(compiled(step) if xla else step, block)
-    starts, passes = np.arange(STEPS) * ROWS, []
+    parts = {name: bare_steps.loops(step, block) for name, step in parts_of_a_step().items()}
+    passes: dict[Any, list[float]] = {loop: [] for ways in parts.values() for loop in ways.values()}
+    # In turn, so that a slow spell falls on all of them.
     for _ in range(PASSES):
-        began = time.perf_counter()
-        loop(block, starts, starts + ROWS, np.ones(STEPS))
-        passes.append(time.perf_counter() - began)
-    return 1e6 * float(np.median(passes[1:])) / STEPS
-
-
-def main() -> None:
-    tf_setup.pin_to_core(0)
-    tf_setup.size_thread_pools(intra_op=1, inter_op=1)
-    print(f"| µs for {ROWS} rows | XLA on | XLA off |\n|---|---|---|")
-    for name, step in parts_of_a_step().items():
-        print(f"| {name} | {microseconds(step, True):.0f} | {microseconds(step, False):.0f} |")
+        for loop, seconds in passes.items():
+            seconds.append(bare_steps.seconds_per_step(loop, block))
+    lines = [f"| µs for {ROWS} rows | XLA on | XLA off |", "|---|---|---|"]
+    for name, ways in parts.items():
+        on, off = (1e6 * median(passes[ways[way]]) for way in ("XLA on", "XLA off"))
+        lines.append(f"| {name} | {on:,.0f} | {off:,.0f} |")
+    return "\n".join(lines)
 
 
 if __name__ == "__main__":
-    main()
+    print(*bare_steps.on_own_cores(table, 1))
