@@ -12,7 +12,7 @@ from tfos_app.conversion.table import Table
 from tfos_app.errors import SpecError
 from tfos_app.feed.columns import require_columns
 from tfos_app.formats.example import check_names
-from tfos_app.formats.files import BATCH_BYTES, BATCH_ROWS, naming_file
+from tfos_app.formats.files import in_batches, naming_file
 
 Columns = dict[str, tuple[str, ...]]
 
@@ -75,20 +75,9 @@ def _batches(files: Sequence[CsvFile], types: Mapping[str, CellType]) -> Iterato
 
 
 def _blocks(file: CsvFile) -> Iterator[tuple[list[Row], Columns]]:
-    def transposed(rows: list[Row]) -> tuple[list[Row], Columns]:
+    for rows in in_batches(file.rows(), lambda row: len("".join(row.cells)) + 8 * len(row.cells)):
         cells = zip(*(row.cells for row in rows), strict=True)
-        return rows, dict(zip(file.names, cells, strict=True))
-
-    rows: list[Row] = []
-    size = 0
-    for row in file.rows():
-        rows.append(row)
-        size += len("".join(row.cells)) + 8 * len(row.cells)
-        if len(rows) == BATCH_ROWS or size >= BATCH_BYTES:
-            yield transposed(rows)
-            rows, size = [], 0
-    if rows:
-        yield transposed(rows)
+        yield rows, dict(zip(file.names, cells, strict=True))
 
 
 def _place(file: CsvFile, rows: Sequence[Row], index: int) -> str:

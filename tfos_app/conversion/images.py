@@ -11,7 +11,7 @@ import pyarrow as pa
 from tfos_app import storage
 from tfos_app.conversion.table import Table
 from tfos_app.errors import SpecError
-from tfos_app.formats.files import BATCH_BYTES, BATCH_ROWS
+from tfos_app.formats.files import in_batches
 from tfos_app.formats.tfrecord import MAX_RECORD_BYTES
 
 SCHEMA = pa.schema(
@@ -68,22 +68,10 @@ def _batches(
     images: Mapping[str, storage.Entry], labels: Mapping[str, int]
 ) -> Iterator[pa.RecordBatch]:
     with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
-        for paths in _groups(images):
+        for paths in in_batches(images, lambda path: images[path].size):
             contents = list(pool.map(_read_image, [images[path].uri for path in paths]))
             classes = list(map(_class_of, paths))
             yield pa.record_batch([contents, [labels[c] for c in classes], classes, paths], SCHEMA)
-
-
-def _groups(images: Mapping[str, storage.Entry]) -> Iterator[list[str]]:
-    paths, size = [], 0
-    for path, file in images.items():
-        paths.append(path)
-        size += file.size
-        if len(paths) == BATCH_ROWS or size >= BATCH_BYTES:
-            yield paths
-            paths, size = [], 0
-    if paths:
-        yield paths
 
 
 def _read_image(uri: str) -> bytes:

@@ -1,10 +1,10 @@
 """Divides TFRecord and Parquet files into splits, and streams them as Arrow."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import IO, Literal
+from typing import IO, Literal, TypeVar
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -15,6 +15,8 @@ from tfos_app.formats.example import ListDecoder, batch_of
 from tfos_app.formats.listing import base_of, data_files
 from tfos_app.formats.partitions import Folder, folders_of
 from tfos_app.formats.tfrecord import OnDamage, is_tfrecord, read_records
+
+T = TypeVar("T")
 
 BATCH_ROWS = 2048
 BATCH_BYTES = 8 << 20
@@ -98,17 +100,22 @@ def read_split(split: Split, columns: Sequence[str] | None) -> Iterator[pa.Recor
 
 
 def record_batches(uri: str, on_damage: OnDamage | None = None) -> Iterator[list[bytes]]:
-    records: list[bytes] = []
-    size = 0
     with storage.open_read(uri) as stream:
-        for record in read_records(stream, uri, on_damage):
-            records.append(record)
-            size += len(record)
-            if len(records) == BATCH_ROWS or size >= BATCH_BYTES:
-                yield records
-                records, size = [], 0
-    if records:
-        yield records
+        yield from in_batches(read_records(stream, uri, on_damage), len)
+
+
+def in_batches(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
+    """Lists of at most `BATCH_ROWS` items and about `BATCH_BYTES`."""
+    batch: list[T] = []
+    size = 0
+    for item in items:
+        batch.append(item)
+        size += size_of(item)
+        if len(batch) == BATCH_ROWS or size >= BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
 
 
 def bounded_slices(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:

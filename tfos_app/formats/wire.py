@@ -12,7 +12,6 @@ Offsets = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 
 _MAX_VARINT_BYTES = 10
-_NO_SEPARATOR = pa.scalar(b"", pa.large_binary())
 
 
 def binary_array(data: NDArray[Any], offsets: Offsets) -> pa.Array:
@@ -121,7 +120,9 @@ class Pieces(NamedTuple):
         return Pieces.of(encode_varints(heads, offsets_of(where * 2))).then(self)
 
     def joined(self) -> pa.Array:
-        return pc.binary_join_element_wise(*self.parts, _NO_SEPARATOR)
+        # Not a constant: making a scalar imports pandas, which most processes do without.
+        no_separator = pa.scalar(b"", pa.large_binary())
+        return pc.binary_join_element_wise(*self.parts, no_separator)
 
     def grouped(self, groups: Offsets) -> "Pieces":
         """One string for each span of rows."""

@@ -1,15 +1,14 @@
 """Retries what may pass, and puts a deadline on a store that does not answer."""
 
-import contextvars
 import random
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent import futures
 from typing import Generic, TypeVar
 
 from tfos_app.errors import StorageError
-from tfos_app.storage import progress, schemes
+from tfos_app.storage import progress, schemes, threads
 from tfos_app.storage.failures import StorageRefused
 
 T = TypeVar("T")
@@ -58,15 +57,13 @@ class _Call(Generic[T]):
     """One try, on a daemon thread, because a blocked client cannot be interrupted."""
 
     def __init__(self, operation: Callable[[], T]) -> None:
-        self.outcome: Future[T] = Future()
         self._progress = progress.Progress(outer=progress.current())
-        self._thread = threading.Thread(
-            target=contextvars.copy_context().run,
-            args=(self._run, operation),
-            name="tfos-storage",
-            daemon=True,
-        )
-        self._thread.start()
+
+        def watched() -> T:
+            progress.watched.set(self._progress)
+            return operation()
+
+        self.outcome = threads.start(watched)
 
     def wait(self, deadline: float, timeout_s: float) -> bool:
         """Whether the call ended in time."""
@@ -76,7 +73,7 @@ class _Call(Generic[T]):
                 left_s = self.extended(deadline, timeout_s) - time.monotonic()
                 if left_s <= 0:
                     return False
-                self._thread.join(min(left_s, threading.TIMEOUT_MAX))
+                futures.wait([self.outcome], min(left_s, threading.TIMEOUT_MAX))
             return True
         finally:
             self._progress.abandoned = not self.outcome.done()
@@ -84,13 +81,6 @@ class _Call(Generic[T]):
     def extended(self, deadline: float, timeout_s: float) -> float:
         last_at = self._progress.last_at
         return deadline if last_at is None else max(deadline, last_at + timeout_s)
-
-    def _run(self, operation: Callable[[], T]) -> None:
-        progress.watched.set(self._progress)
-        try:
-            self.outcome.set_result(operation())
-        except BaseException as error:
-            self.outcome.set_exception(error)
 
 
 def _gave_up(what: str, timeout_s: float, cause: str) -> StorageError:

@@ -21,11 +21,6 @@ class Effort:
     peers_s: float
 
 
-def may_read_the_clock() -> bool:
-    """Under `enable_op_determinism`, a graph may not."""
-    return not config.is_op_determinism_enabled()
-
-
 class Stopwatch:
     """Python code adds to `seconds`, and a graph uses `around`."""
 
@@ -43,7 +38,7 @@ class Stopwatch:
 
     def around(self, inputs: list[Any], operation: Callable[[], T]) -> T:
         """Counts from when `inputs` are ready. It adds four operations, so is for the network."""
-        if not may_read_the_clock():
+        if config.is_op_determinism_enabled():  # then a graph may not read the clock
             with tf.control_dependencies(inputs):
                 return operation()
         if self._in_graph is None:
