@@ -10,7 +10,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from tests import processes
-from tests.drivers import ROOT
+from tests.commands import PYTHONPATH, ROOT
 
 CONSTRAINTS = Path(__file__).with_name("airflow-constraints.txt")
 ENVIRONMENT = ROOT / ".build/airflow"
@@ -38,7 +38,7 @@ class Site:
         (home / "dags/mnist_dag.py").symlink_to(ROOT / "jobs/mnist_dag.py")
         self.env = {k: v for k, v in os.environ.items() if not k.startswith("AIRFLOW")} | {
             "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
-            "PYTHONPATH": str(ROOT),
+            "PYTHONPATH": PYTHONPATH,
             "AIRFLOW_HOME": str(home),
             "AIRFLOW__CORE__LOAD_EXAMPLES": "false",
             "AIRFLOW__CORE__DEFAULT_TASK_RETRY_DELAY": "1",

@@ -6,6 +6,8 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
+NODE_HOOK = str(ROOT / "tests" / "node_hook")
+PYTHONPATH = f"{ROOT}:{NODE_HOOK}"
 # What a shell would change, if one ever saw it unquoted.
 AWKWARD = """a 'b' "c" $HOME `id` $(id); d & e \\ * % # é"""
 

@@ -2,6 +2,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import uuid
 from pathlib import Path
 
@@ -9,12 +10,15 @@ import pytest
 from hypothesis import settings
 
 from tests import jvm
-from tests.commands import slurm_jobs
+from tests.commands import NODE_HOOK, ROOT, slurm_jobs
 from tests.processes import wait_until
 
 os.environ["SPARK_LOCAL_IP"] = "127.0.0.1"
 os.environ["PYSPARK_PYTHON"] = sys.executable
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ["PYTHONPATH"] = ":".join(filter(None, [os.environ.get("PYTHONPATH"), NODE_HOOK]))
+NODE_SERVER = Path(tempfile.gettempdir(), f"tfos-nodes-{uuid.uuid4().hex[:12]}")
+os.environ["TFOS_TEST_NODE_SERVER"] = str(NODE_SERVER)
 os.environ.setdefault("JAVA_TOOL_OPTIONS", jvm.options())
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # Only the tests that ask for HDFS may see it, or it would be every session's default.
@@ -25,6 +29,10 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-forks", action="store_true", help="start every node as users get it")
 
 
 def required(name, value, fix):
@@ -39,6 +47,26 @@ def spark():
     from tests.sessions import session
 
     return session("local[2]")
+
+
+@pytest.fixture(scope="module")
+def forked_nodes(request):
+    """The module's nodes start with TensorFlow imported. See `node_server.py`."""
+    if request.config.getoption("--no-forks"):
+        yield
+        return
+    command = [sys.executable, "-u", "-m", "tests.node_server"]
+    env = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    # In a session of its own, as a node is, so that Ctrl-C reaches only the driver.
+    with subprocess.Popen(
+        command, cwd=ROOT, env=env, stdin=subprocess.DEVNULL, start_new_session=True
+    ) as server:
+        try:
+            wait_until(NODE_SERVER.exists, "the node server", 30)
+            yield
+        finally:
+            NODE_SERVER.unlink(missing_ok=True)
+            server.kill()
 
 
 @pytest.fixture(scope="session")

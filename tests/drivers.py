@@ -14,7 +14,7 @@ import cloudpickle
 import psutil
 
 from tests import jvm, processes, sessions
-from tests.commands import ROOT
+from tests.commands import PYTHONPATH
 
 
 class Driver(contextlib.AbstractContextManager):
@@ -25,7 +25,7 @@ class Driver(contextlib.AbstractContextManager):
         self.scratch.mkdir(exist_ok=True)
         settings = {"spark.executor.memory": "512m", "spark.local.dir": str(folder)} | (conf or {})
         variables = {
-            "PYTHONPATH": str(ROOT),
+            "PYTHONPATH": PYTHONPATH,
             "SPARK_LOCAL_IP": "127.0.0.1",
             "PYSPARK_PYTHON": sys.executable,
             "TFOS_SCRATCH_DIR": str(self.scratch),

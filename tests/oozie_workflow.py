@@ -9,7 +9,7 @@ from pathlib import Path
 
 from lxml import etree
 
-from tests.drivers import ROOT
+from tests.commands import PYTHONPATH, ROOT
 
 FOLDER = ROOT / "jobs/oozie"
 JOB_ID = "0000007-270101020000000-oozie-oozi-W"
@@ -53,7 +53,7 @@ class Workflow:
         container = Path(tempfile.mkdtemp(dir=self.scratch))
         for source, name in (file.split("#") for file in values("file")):
             (container / name).symlink_to(source)
-        env = os.environ | {"PYTHONPATH": str(ROOT)}
+        env = os.environ | {"PYTHONPATH": PYTHONPATH}
         env["PATH"] = f"{Path(sys.executable).parent}:{env['PATH']}"
         done = subprocess.run(
             [Path(*values("exec")).name, *values("argument")],

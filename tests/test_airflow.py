@@ -9,10 +9,10 @@ import pytest
 import tfos_app as tfos
 from tests import processes
 from tests.airflow_site import Site
-from tests.drivers import ROOT
+from tests.commands import ROOT
 from tfos_app.mnist.data import SAMPLE_DIR
 
-pytestmark = pytest.mark.full
+pytestmark = [pytest.mark.full, pytest.mark.usefixtures("forked_nodes")]
 
 STEPS_PER_EPOCH = 30
 
@@ -66,6 +66,7 @@ def test_a_killed_training_task_resumes_and_its_model_is_published(site, root):
     assert tfos.load_model(root / "published").optimizer.iterations >= 30 * STEPS_PER_EPOCH
 
 
+@pytest.mark.extra
 def test_a_model_below_the_threshold_is_not_published(site, root):
     published, earlier = files_in(root / "published"), set(root.glob("runs/*"))
     with dag_run(site, root, epochs=1, workers=1, ps=0, min_accuracy=0.99) as airflow:

@@ -14,6 +14,7 @@ from tests import models
 from tests.models import as_rdd, assert_equals_keras, table
 from tests.sessions import session
 
+pytestmark = pytest.mark.usefixtures("forked_nodes")
 full = pytest.mark.full
 CLASSIFY = {"x": "features", "y": "label"}
 TWO = tfos.Cluster(2)

@@ -17,6 +17,7 @@ from tests import models
 from tests.drivers import Driver
 from tfos_app.estimator.meaning import Meaning
 
+pytestmark = pytest.mark.usefixtures("forked_nodes")
 FIXTURE = Path(__file__).parent / "fixtures" / "pipeline-v1"
 NAMES = list("abcdef")
 

@@ -16,6 +16,7 @@ from tests import models
 from tests.models import as_frame, as_rdd, table
 from tfos_app.mnist.data import SAMPLE_DIR, load_split
 
+pytestmark = pytest.mark.usefixtures("forked_nodes")
 full = pytest.mark.full
 CLASSIFY = {"x": "features", "y": "label"}
 TWO = tfos.Cluster(2)
@@ -32,7 +33,7 @@ def digits(split, count):
     return {"image": images[:count], "label": labels[:count]}
 
 
-@pytest.mark.full
+@full
 def test_a_convolutional_model_on_data_sorted_by_label(spark, tmp_path):
     def build():
         model = keras.Sequential([keras.Input((28, 28, 1)), layers.Rescaling(1 / 255)])
@@ -105,7 +106,7 @@ def text_model():
     return model
 
 
-@pytest.mark.full
+@full
 def test_a_text_model_adapts_and_trains_asynchronously_with_an_evaluator(spark, tmp_path):
     train, call = reviews(300, 0), {"x": ["text", "city", "age"], "y": "good"}
     validation = as_frame(spark, reviews(80, 1))
@@ -188,7 +189,7 @@ def test_two_inputs_and_two_outputs_on_several_asynchronous_ps(spark, tmp_path):
     assert (np.shape(first.tags), np.shape(first.amount)) == ((5, 3), (1,))
 
 
-@pytest.mark.full
+@full
 def test_preprocess_runs_once_and_again_in_predict(spark, tmp_path):
     columns, blobs = table(60), []
     for row in columns["features"]:

@@ -27,6 +27,7 @@ from tfos_app.training.event_streams import EventStreams
 from tfos_app.training.recipe import detached
 from tfos_app.training.waits import Stopwatch
 
+pytestmark = pytest.mark.usefixtures("forked_nodes")
 full = pytest.mark.full
 EPOCHS = 4
 EPOCH_ENDS = [job.STEPS * epoch for epoch in range(1, EPOCHS + 1)]

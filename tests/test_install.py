@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.drivers import ROOT
+from tests.commands import ROOT
 
 OLDEST = ROOT / "tests" / "oldest-constraints.txt"
 

@@ -11,8 +11,8 @@ import pytest
 
 import tfos_app as tfos
 from tests import processes
+from tests.commands import ROOT
 from tests.conftest import HADOOP_CONF_DIR
-from tests.drivers import ROOT
 from tests.faults import job
 from tfos_app import storage
 from tfos_app.mnist.data import load_split
@@ -93,6 +93,7 @@ def services(*arguments):
 
 
 @pytest.mark.outage
+@pytest.mark.usefixtures("forked_nodes")
 def test_stopping_the_namenode_loses_no_checkpoint(spark, hdfs, tmp_path):
     gate, committed = job.Gate(tmp_path), []
     cluster = tfos.Cluster(2, timeouts=tfos.Timeouts(storage_s=5, lease_s=6))

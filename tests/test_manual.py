@@ -14,6 +14,7 @@ from tests.commands import ROOT, run
 from tests.drivers import Driver
 from tests.test_convert import CLEAN, tfos
 
+pytestmark = pytest.mark.usefixtures("forked_nodes")
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
 A_LOOP = "steps, train_step = 3, lambda: 0.5"

@@ -12,7 +12,8 @@ import pytest
 
 import tfos_app as tfos
 from tests import processes
-from tests.drivers import ROOT, Driver
+from tests.commands import ROOT
+from tests.drivers import Driver
 from tests.faults import job
 
 pytestmark = pytest.mark.full

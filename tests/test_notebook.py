@@ -11,8 +11,9 @@ import pytest
 from jupyter_client import KernelManager
 
 from tests import processes
-from tests.drivers import ROOT
+from tests.commands import PYTHONPATH, ROOT
 
+pytestmark = pytest.mark.usefixtures("forked_nodes")
 NOTEBOOK = nbformat.read(ROOT / "jobs/mnist.ipynb", as_version=4)
 CELLS = {cell.id: cell.source for cell in NOTEBOOK.cells if cell.cell_type == "code"}
 
@@ -63,7 +64,7 @@ class Outputs:
 class Kernel:
     def __init__(self, folder):
         self.manager = KernelManager(ip="127.0.0.1")
-        env = os.environ | {"PYTHONPATH": str(ROOT), "TMPDIR": str(folder)}
+        env = os.environ | {"PYTHONPATH": PYTHONPATH, "TMPDIR": str(folder)}
         del env["PYSPARK_PYTHON"]
         self.manager.start_kernel(cwd=folder, env=env | {"IPYTHONDIR": str(folder / "ipython")})
         self.client = self.manager.blocking_client()

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.drivers import ROOT
+from tests.commands import ROOT
 from tests.sessions import older_spark
 
 CORE = [

@@ -6,7 +6,7 @@ import json
 import pytest
 from lxml import etree
 
-from tests.drivers import ROOT
+from tests.commands import ROOT
 from tests.oozie_workflow import FOLDER, JOB_ID, Workflow, expand, job_properties
 from tfos_app.mnist.data import SAMPLE_DIR
 
@@ -62,6 +62,7 @@ def test_any_failure_ends_the_workflow():
 
 @pytest.mark.full
 @pytest.mark.extra
+@pytest.mark.usefixtures("forked_nodes")
 def test_the_commands_train_and_publish(tmp_path):
     root = tmp_path / "it's $HOME; <a & b>"
     (no_hadoop := tmp_path / "hadoop").mkdir()

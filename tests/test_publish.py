@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import tfos_app as tfos
-from tests.drivers import ROOT
+from tests.commands import ROOT
 from tfos_app import storage
 
 

@@ -22,6 +22,7 @@ from tfos_app.runs.folder import RunFolder
 from tfos_app.training.fingerprint import fingerprint, require_same
 from tfos_app.training.recipe import ColumnUses
 
+pytestmark = pytest.mark.usefixtures("forked_nodes")
 full = pytest.mark.full
 TWO = tfos.Cluster(2)
 FIXTURE = Path(__file__).parent / "fixtures" / "run-v1"

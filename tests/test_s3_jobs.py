@@ -10,7 +10,7 @@ import pytest
 
 import tfos_app as tfos
 from tests import models, processes
-from tests.drivers import ROOT
+from tests.commands import ROOT
 from tests.faults import job
 from tests.s3_proxy import Proxy
 from tests.stores import names
@@ -18,7 +18,7 @@ from tfos_app import storage
 from tfos_app.runs.checkpoints import Checkpoints
 from tfos_app.runs.folder import RunFolder
 
-pytestmark = pytest.mark.full
+pytestmark = [pytest.mark.full, pytest.mark.usefixtures("forked_nodes")]
 
 SCORE_WITHOUT_SPARK = """
 import sys

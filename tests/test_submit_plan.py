@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
-from tests.drivers import ROOT
+from tests.commands import ROOT
 from tfos_app.cli import app
 from tfos_app.errors import SpecError
 from tfos_app.yarn.contents import contents_of

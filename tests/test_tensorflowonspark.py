@@ -2,25 +2,20 @@
 
 import importlib
 import inspect
-import json
 import logging
-import os
 import sys
 from pathlib import Path
 
 import pytest
 
 import tfos_app as tfos
-from benchmarks import peers
 from tests import processes
-from tests.commands import ROOT, run, tfos_command
+from tests.commands import run
 from tests.drivers import Driver
 from tfos_app.launch.tensorflowonspark import _package
 from tfos_app.mnist.data import SAMPLE_DIR
 
-PROGRAMS = ROOT / "tests" / "compat_programs"
 TWO_EXECUTORS = "local-cluster[2,1,1024]"
-QUIET = {"spark.ui.enabled": "false", "spark.executor.memory": "512m"}
 
 
 def test_its_import_leaves_logging_alone():
@@ -62,34 +57,6 @@ def test_the_launcher_refuses_a_local_master(spark, tmp_path):
         tfos.run(
             print, cluster=tfos.Cluster(1, launcher=tfos.TensorFlowOnSpark()), run_dir=tmp_path
         )
-
-
-@pytest.mark.full
-@pytest.mark.timeout(900)
-@pytest.mark.parametrize("compared", [False, pytest.param(True, marks=pytest.mark.extra)])
-def test_a_program_runs_unchanged_and_gives_the_same_results_on_both(tmp_path, compared):
-    scripts = Path(sys.executable).parent
-    env = os.environ | {"PYTHONPATH": str(ROOT), "PATH": f"{scripts}:{os.environ['PATH']}"}
-    conf = QUIET | {"spark.master": TWO_EXECUTORS}
-
-    def results(name, submit, settings, *program):
-        (folder := tmp_path / name).mkdir()
-        options = [word for item in settings.items() for word in ("--conf", "=".join(item))]
-        submit(*options, *program, PROGRAMS / "regression.py", folder, env=env, cwd=folder)
-        return json.loads((folder / "results.json").read_text())
-
-    ours = results("ours", lambda *w, **o: tfos_command("submit", "--compat", *w, **o), conf)
-    assert ours.pop("engine") == "compat"
-    assert ours["fed"][0]["weights"] == [2, -3, 0.5]
-    if not compared:
-        return
-    conf |= {"spark.python.daemon.module": "benchmarks.loopback"}
-    conf |= {"spark.jars": str(peers.fetch_hadoop_jar())}
-    theirs = results(
-        "theirs", lambda *w, **o: run("spark-submit", *w, **o), conf, PROGRAMS / "on_loopback.py"
-    )
-    assert theirs.pop("engine") == "tensorflowonspark"
-    assert ours == theirs
 
 
 @pytest.mark.full

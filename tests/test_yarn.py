@@ -11,7 +11,7 @@ import keras
 import pytest
 
 from tests import processes
-from tests.drivers import ROOT
+from tests.commands import ROOT
 from tests.sessions import older_spark
 from tests.yarn import SUBMIT, await_text, in_containers, kill_container_of, started
 from tfos_app import storage
@@ -94,6 +94,7 @@ def test_the_plain_lines_of_the_manual(yarn, tmp_path):
     assert yarn.last_application()["finalStatus"] == "SUCCEEDED"
 
 
+@pytest.mark.extra
 def test_killed_containers_resume(yarn, folder, tmp_path):
     log = tmp_path / "log"
 
@@ -118,6 +119,7 @@ def test_killed_containers_resume(yarn, folder, tmp_path):
     assert log.read_text().count("Beginning epoch 0") == 1
 
 
+@pytest.mark.extra
 def test_a_job_that_raises_shows_its_error_last_on_spark_3_5(yarn):
     words = ["it's", '"a b"', "$HOME `id`", "{{PWD}} <LOG_DIR>", "", "50%25", "数据"]
     once = ("--conf", "spark.yarn.maxAppAttempts=1")

@@ -5,7 +5,7 @@ import uuid
 
 import pytest
 
-from tests.drivers import ROOT
+from tests.commands import ROOT
 from tests.yarn import SUBMIT, await_text, in_containers, services, started
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(1800)]

@@ -12,7 +12,7 @@ import urllib.request
 from pathlib import Path
 
 from tests import processes
-from tests.drivers import ROOT
+from tests.commands import ROOT
 
 BIN = Path(sys.executable).parent
 SUBMIT = (BIN / "tfos", "submit", "--conf-file", "conf/yarn.conf")

@@ -1,0 +1,26 @@
+"""Python runs this as it starts. A node hands its work to `tests.node_server`, if that is up."""
+
+import os
+import sys
+
+
+def hand_over(address):
+    """This process stays as the agent's child, and the fork lives exactly as long."""
+    import json
+    import signal
+    import socket
+
+    with socket.socket(socket.AF_UNIX) as server:
+        server.connect(address)
+        socket.send_fds(server, [b"."], [0, 1, 2])
+        server.sendall(json.dumps([dict(os.environ), os.getcwd(), sys.path]).encode() + b"\n")
+        fork = int(server.recv(32))
+        for number in (signal.SIGTERM, signal.SIGUSR1):
+            signal.signal(number, lambda number, _: os.kill(fork, number))
+        server.recv(1)
+    os._exit(1)
+
+
+ADDRESS = os.environ.get("TFOS_TEST_NODE_SERVER", "")
+if sys.orig_argv[-3:-1] == ["-m", "tfos_app.node"] and os.path.exists(ADDRESS):
+    hand_over(ADDRESS)

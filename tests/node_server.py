@@ -1,0 +1,55 @@
+"""Forks nodes from a process that has imported TensorFlow, which is most of a small test's time.
+
+The `forked_nodes` fixture runs it, and `node_hook/sitecustomize.py` is the other end. A fork is not
+the agent's child, and all forks hash strings alike, so tests of launching and of supervision do
+without it.
+"""
+
+import fcntl
+import functools
+import importlib
+import json
+import os
+import socket
+import socketserver
+import sys
+
+
+@functools.cache
+def node_program():
+    importlib.import_module("tfos_app.node.importing").import_tensorflow()
+    importlib.import_module("tfos_app.training.node_roles")
+    return importlib.import_module("tfos_app.node.__main__").main
+
+
+class Node(socketserver.StreamRequestHandler):
+    def handle(self):
+        _, streams, _, _ = socket.recv_fds(self.request, 1, 3)
+        env, folder, sys.path[:] = json.loads(self.rfile.readline())
+        for number, stream in enumerate(streams):
+            os.dup2(stream, number)
+            os.close(stream)
+        os.environ.clear()
+        os.environ.update(env)
+        os.chdir(folder)
+        importlib.invalidate_caches()
+        # When the other end closes, the kernel ends this process with SIGIO.
+        fcntl.fcntl(self.request, fcntl.F_SETOWN, os.getpid())
+        fcntl.fcntl(self.request, fcntl.F_SETFL, os.O_ASYNC)
+        self.request.sendall(b"%d" % os.getpid())
+        node_program()()
+
+
+class Server(socketserver.ForkingMixIn, socketserver.UnixStreamServer):
+    request_queue_size = 32
+    timeout = 1
+
+    def process_request(self, request, client_address):
+        node_program()  # not before, since the tests that were selected may start no node
+        super().process_request(request, client_address)
+
+
+if __name__ == "__main__":
+    tests, server = os.getppid(), Server(os.environ["TFOS_TEST_NODE_SERVER"], Node)
+    while os.getppid() == tests:
+        server.handle_request()
