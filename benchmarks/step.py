@@ -1,4 +1,4 @@
-"""Where the time of one worker's step goes, on one core and with no exchange.
+"""Where the time of one worker's step goes, on one core and with no peer to wait for.
 
 Usage: python -m benchmarks.step
 """
@@ -15,7 +15,7 @@ STEPS = 100
 PASSES = 21
 
 
-def parts_of_a_step() -> dict[str, Any]:
+def parts_of_a_step(block: dict[str, np.ndarray]) -> dict[str, Any]:
     import keras
     import tensorflow as tf
 
@@ -37,9 +37,27 @@ def parts_of_a_step() -> dict[str, Any]:
             return whole(columns, share)
 
     return {
-        "The first layer's two matrix products": products,
-        "The whole gradient, and the metrics": gradient,
-        "The same, and Adam's update": whole,
+        "The first layer's two matrix products": bare_steps.loops(products, block),
+        "The whole gradient, and the metrics": bare_steps.loops(gradient, block),
+        "The same, and Adam's update": bare_steps.loops(whole, block),
+        "The same, and the sum in shared memory": workers_loops(model, block),
+    }
+
+
+def workers_loops(model: Any, block: dict[str, np.ndarray]) -> dict[str, Any]:
+    from tfos_app.training import anatomy, shared_memory
+    from tfos_app.training.all_reduce import AllReduce
+    from tfos_app.training.inputs import Inputs
+    from tfos_app.training.recipe import ColumnUses
+    from tfos_app.training.steps import StepLoop, training_step
+
+    memory = shared_memory.SharedMemory(memoryview(bytearray(shared_memory.region_bytes(2))), 0, 2)
+    memory._counters[memory._places[1]] = 2**62  # a peer that is always ready, with zeros
+    inputs = Inputs(model, ColumnUses("image", "label"))
+    facts = anatomy.examine(model, inputs, block)
+    return {
+        way: StepLoop(training_step(model, inputs, facts, AllReduce(memory), xla), block)
+        for way, xla in (("XLA on", True), ("XLA off", False))
     }
 
 
@@ -49,7 +67,7 @@ def table(_: int) -> str:
         "image": random.integers(256, size=(STEPS * ROWS, workload.PIXELS), dtype=np.uint8),
         "label": random.integers(10, size=STEPS * ROWS, dtype=np.int32),
     }
-    parts = {name: bare_steps.loops(step, block) for name, step in parts_of_a_step().items()}
+    parts = parts_of_a_step(block)
     passes: dict[Any, list[float]] = {loop: [] for ways in parts.values() for loop in ways.values()}
     # In turn, so that a slow spell falls on all of them.
     for _ in range(PASSES):

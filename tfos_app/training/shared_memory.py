@@ -91,12 +91,15 @@ def attach(link: Link, rank: int, workers: int) -> SharedMemory | None:
     # The counters rely on x86 keeping stores in order.
     if platform.machine() != "x86_64":
         return None
-    size = _header_bytes(workers) + 2 * workers * _SLOT_BYTES
-    region = link.from_chief(Region.create(size) if rank == 0 else None)
+    region = link.from_chief(Region.create(region_bytes(workers)) if rank == 0 else None)
     memory = region.attach() if region else None
     if not link.decide(memory is not None, all) or memory is None:
         return None
     return SharedMemory(memory, rank, workers)
+
+
+def region_bytes(workers: int) -> int:
+    return _header_bytes(workers) + 2 * workers * _SLOT_BYTES
 
 
 def _header_bytes(workers: int) -> int:
