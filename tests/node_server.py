@@ -32,6 +32,7 @@ class Node(socketserver.StreamRequestHandler):
         os.environ.clear()
         os.environ.update(env)
         os.chdir(folder)
+        os.setsid()  # a node that loses its driver kills its process group
         importlib.invalidate_caches()
         # When the other end closes, the kernel ends this process with SIGIO.
         fcntl.fcntl(self.request, fcntl.F_SETOWN, os.getpid())

@@ -1,16 +1,32 @@
-"""Installs and packs ahead of time what the full tests would otherwise stop for."""
+"""Does ahead of time what the tests would otherwise stop for, or repeat.
+
+Usage: python -m tests.preparations [spark] [installs] [archive]
+"""
 
 import os
+import sys
 
-from benchmarks import peers
 from tests import airflow_site, jvm, sessions, yarn
 from tests.commands import ROOT
 from tfos_app.yarn import contents, packing
 
-if __name__ == "__main__":
+
+def spark():
+    sessions.compile_pyspark_zip()
     jvm.record_classes()
-    os.environ["TFOS_CACHE_DIR"] = yarn.ARCHIVES
-    packing.pack(contents.contents_of([ROOT / "tests/fixtures/requirements.txt"]))
+
+
+def installs():
     sessions.older_spark()
     airflow_site.install()
-    peers.fetch_hadoop_jar()
+
+
+def archive():
+    os.environ["TFOS_CACHE_DIR"] = yarn.ARCHIVES
+    packing.pack(contents.contents_of([ROOT / "tests/fixtures/requirements.txt"]))
+
+
+if __name__ == "__main__":
+    steps = {step.__name__: step for step in (spark, installs, archive)}
+    for name in sys.argv[1:] or steps:
+        steps[name]()

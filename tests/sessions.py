@@ -2,11 +2,16 @@
 
 import contextlib
 import os
+import py_compile
 import re
+import shutil
 import subprocess
 import sys
+import tempfile
+import zipfile
 from pathlib import Path
 
+import pyspark
 from pyspark.sql import SparkSession
 
 BASE = {
@@ -36,6 +41,24 @@ def stop():
         for key in conf:
             system.clearProperty(key)
         _current.clear()
+
+
+def compile_pyspark_zip():
+    """Spark starts each Python process from this archive, which comes with no bytecode."""
+    package = Path(pyspark.__file__).parent
+    archive, unused = package / "python/lib/pyspark.zip", re.compile(r"/(tests|connect)/|k/pandas/")
+    with tempfile.TemporaryDirectory(dir=archive.parent) as folder:
+        with zipfile.ZipFile(draft := shutil.copy(archive, folder), "a") as files:
+            names = set(files.namelist())
+            for name in sorted(names):
+                if name.endswith(".py") and f"{name}c" not in names and not unused.search(name):
+                    source = files.extract(name, folder)
+                    mode = py_compile.PycInvalidationMode.UNCHECKED_HASH
+                    code = py_compile.compile(
+                        source, dfile=f"{archive}/{name}", doraise=True, invalidation_mode=mode
+                    )
+                    files.write(code, f"{name}c")
+        os.replace(draft, archive)
 
 
 def older_spark():

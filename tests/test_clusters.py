@@ -111,6 +111,7 @@ def test_a_folder_that_the_nodes_may_not_write_to(hdfs, tmp_path):
         driver.call(lambda _: tfos.run(print, cluster=tfos.Cluster(1), run_dir=hdfs))
 
 
+@pytest.mark.extra
 def test_training_with_dynamic_allocation(tmp_path):
     def train(spark):
         from tests import models

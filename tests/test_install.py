@@ -5,7 +5,6 @@ import re
 import subprocess
 import sys
 import tomllib
-from pathlib import Path
 
 import pytest
 
@@ -25,18 +24,17 @@ def run(*command, cwd):
     return done.stdout
 
 
-def assert_demo_works(bin_dir, folder):
-    printed = run(bin_dir / "tfos", "demo", "--out", folder / "out", cwd=folder)
+def assert_demo_works(program, folder):
+    printed = run(program, "demo", "--out", folder / "out", cwd=folder)
     assert "Epoch 10/10 [====================]" in printed
     assert float(re.search(r"Test accuracy: ([\d.]+)%", printed)[1]) > 85
     assert (folder / "out/run/model.keras").exists()
 
 
 @pytest.mark.full
+@pytest.mark.extra
 @pytest.mark.timeout(1500)
-@pytest.mark.parametrize(
-    "source", [pytest.param("wheel, newest", marks=pytest.mark.extra), "git, oldest"]
-)
+@pytest.mark.parametrize("source", ["wheel, newest", "git, oldest"])
 def test_the_demo_of_an_installed_copy(tmp_path, source):
     run(sys.executable, "-m", "venv", "env", cwd=tmp_path)
     if source.startswith("wheel"):
@@ -48,15 +46,14 @@ def test_the_demo_of_an_installed_copy(tmp_path, source):
         "env/bin/pip", "install", "--quiet", "--no-compile", target, "-c", constraints, cwd=tmp_path
     )
     try:
-        assert_demo_works(tmp_path / "env/bin", tmp_path)
+        assert_demo_works(tmp_path / "env/bin/tfos", tmp_path)
     finally:
         run("rm", "-rf", "env", cwd=tmp_path)
 
 
 @pytest.mark.full
-@pytest.mark.extra
 def test_the_demo(tmp_path):
-    assert_demo_works(Path(sys.executable).parent, tmp_path)
+    assert_demo_works(ROOT / "build.sh", tmp_path)
 
 
 def test_the_oldest_versions_are_the_declared_minimums():

@@ -73,7 +73,13 @@ def test_every_node_runs_and_every_row_arrives(launcher, rows, tmp_path, capsys)
     assert "[ps:0] hello from ps" in capsys.readouterr().out
 
 
+# On Spark, `test_resume.py` shows the same in CI.
 @pytest.mark.full
+@pytest.mark.parametrize(
+    "launcher",
+    ["slurm", "ssh", *(pytest.param(k, marks=pytest.mark.extra) for k in ("local", "spark"))],
+    indirect=True,
+)
 def test_training_resumes_after_a_kill_to_the_same_weights(launcher, rows, undisturbed, tmp_path):
     import keras
 

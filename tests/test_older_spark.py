@@ -19,6 +19,7 @@ CORE = [
     "tests/test_equivalence.py::test_uneven_and_empty_partitions[two ps, collective]",
     # Slow, and nothing in them depends on Spark's release.
     "--deselect=tests/test_run.py::test_the_driver_waits_for_a_slow_chief",
+    "--deselect=tests/test_inference.py::test_a_signature_that_keras",
     "--deselect=tests/test_inference.py::test_a_saved_model_is_evaluated",
     "--deselect=tests/test_inference.py::test_evaluate_weighs",
 ]
@@ -38,4 +39,4 @@ def test_the_core_tests_pass():
         return done.stdout
 
     assert python("-c", "import pyspark; print(pyspark.__version__)").startswith("3.5.")
-    print(python("-m", "pytest", "-q", "-p", "no:cacheprovider", *CORE))
+    print(python("-m", "pytest", "-q", "--durations=15", "-p", "no:cacheprovider", *CORE))

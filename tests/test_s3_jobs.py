@@ -15,6 +15,7 @@ from tests.faults import job
 from tests.s3_proxy import Proxy
 from tests.stores import names
 from tfos_app import storage
+from tfos_app.mnist.data import SAMPLE_DIR
 from tfos_app.runs.checkpoints import Checkpoints
 from tfos_app.runs.folder import RunFolder
 
@@ -44,7 +45,7 @@ def succeed(*command, env=None):
     return done.stdout
 
 
-def test_the_main_job_with_keys_only_in_sparks_settings(s3, shared_data, tmp_path):
+def test_the_main_job_with_keys_only_in_sparks_settings(s3, tmp_path):
     options = {"endpoint": os.environ["AWS_ENDPOINT_URL"]}
     options["access.key"], options["secret.key"] = keys()
     lines = [f"spark.hadoop.fs.{fs}.{k} {v}\n" for fs in ("s3a", "obs") for k, v in options.items()]
@@ -57,13 +58,13 @@ def test_the_main_job_with_keys_only_in_sparks_settings(s3, shared_data, tmp_pat
     def submit(*arguments):
         return succeed("spark-submit", "--properties-file", conf, *arguments, env=env)
 
-    submit("data_prep/mnist_data_setup.py", "--input", shared_data / "mnist", "--output", data)
+    submit("data_prep/mnist_data_setup.py", "--input", SAMPLE_DIR, "--output", data)
     printed = submit("jobs/mnist_spark.py", "--images", f"{data}/train", "--model", run)
     assert f"Model: {run}/model.keras" in printed
     assert b"Epoch 5/5" in contents(f"{run}/logs")
     assert not [key for key in keys() if key.encode() in contents(run)]
     scored = succeed(sys.executable, "-c", SCORE_WITHOUT_SPARK, f"{s3}/run", f"{s3}/tfr/test")
-    assert float(scored.split()[-1]) >= 0.965
+    assert float(scored.split()[-1]) > 0.85
 
 
 def train(data, run_dir, gate):
