@@ -96,6 +96,8 @@ class Link:
 
     def _meet(self, value: T, route: Route, everyone: bool) -> list[T]:
         payload = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+        # The meeting may end the attempt before the next beat, and its cause must name this node.
+        self._report_sigterm()
         self.send(messages.Gather(not everyone, route, payload))
         return [pickle.loads(payload) for payload in self.receive().payloads]
 
@@ -118,5 +120,8 @@ class Link:
             time.sleep(every_s)
             moved, self._moved = self._moved, False
             self.send(messages.Beat(moved or self._excuses > 0, not self._awaiting_peers))
-            if self._signalled:
-                self.send(messages.Terminate())
+            self._report_sigterm()
+
+    def _report_sigterm(self) -> None:
+        if self._signalled:
+            self.send(messages.Terminate())
