@@ -21,7 +21,8 @@ TWO_EXECUTORS = "local-cluster[2,1,1024]"
 def test_its_import_leaves_logging_alone():
     code = "import logging, tfos_app.launch.tensorflowonspark as launcher; launcher._package(); "
     code += "print(logging.root.handlers, logging.root.level)"
-    assert run(sys.executable, "-c", code).strip() == f"[] {logging.WARNING}"
+    # On some processors TensorFlow first prints a note about oneDNN.
+    assert run(sys.executable, "-c", code).splitlines()[-1] == f"[] {logging.WARNING}"
 
 
 @pytest.mark.parametrize("name", importlib.import_module("tfos_app.compat").__all__)
