@@ -51,6 +51,16 @@ def test_only_changes_are_copied_and_nothing_is_deleted(src, tmp_path):
     assert files(dst) == {"a": b"34", "sub/b": b"12", "own": b"kept"}
 
 
+def test_two_versions_from_one_second_both_reach_the_copy_of_a_copy(tmp_path):
+    first, second, third = (tmp_path / name for name in "abc")
+    for content in ("old", "new"):
+        first.write_text(content)
+        os.utime(first, (int(time.time()),) * 2)  # as on a store that keeps whole seconds
+        tfos.sync(first, second)
+        tfos.sync(second, third)
+        assert third.read_text() == content
+
+
 def test_files_go_in_parallel_and_one_may_vanish(src, tmp_path, monkeypatch):
     def meet(uri):
         both.wait(30)

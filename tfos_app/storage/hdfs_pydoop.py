@@ -21,7 +21,7 @@ from typing import Any, BinaryIO, cast
 from tfos_app.errors import SpecError
 from tfos_app.storage import hadoop_conf
 from tfos_app.storage.renaming import RenamingStore
-from tfos_app.storage.store import Status, settled
+from tfos_app.storage.store import Status
 
 _BUILD = "Build it with ./build.sh pydoop, or unset TFOS_HDFS_DRIVER to use hdfs-native."
 # Without -Xrs the JVM would take SIGINT and SIGTERM from Python.
@@ -37,6 +37,8 @@ _jvm_pid: int | None = None
 
 
 class PydoopStore(RenamingStore):
+    stamps_whole_seconds = True
+
     def __init__(self, url: str) -> None:
         self._native = _native_module()
         with self._errors():
@@ -77,7 +79,7 @@ class PydoopStore(RenamingStore):
 
     def set_modified(self, path: str, modified_ms: int) -> None:
         with self._errors(path):
-            self._fs.utime(path, settled(modified_ms) // 1000, -1)
+            self._fs.utime(path, modified_ms // 1000, -1)
 
     @contextlib.contextmanager
     def _errors(self, path: str = "/") -> Iterator[None]:

@@ -1,6 +1,7 @@
 """Copies what is new or changed in a tree to another, on any store. It never deletes."""
 
 import os
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -11,12 +12,14 @@ from tfos_app.storage.failures import StorageRefused, translated
 from tfos_app.storage.folders import find, make_dirs, walk
 from tfos_app.storage.retries import with_retries
 from tfos_app.storage.schemes import locate
-from tfos_app.storage.store import Entry, settled
+from tfos_app.storage.store import Entry
 from tfos_app.storage.streams import CHUNK_BYTES
 from tfos_app.storage.uris import is_local, join, parent, split
 
 # Each says that the files beside it are complete, so it is copied after them.
 _MARKERS = ("_SUCCESS", "COMMITTED")
+# One second, and as much again for clocks that differ.
+_SETTLING_S = 2
 
 
 @dataclass(frozen=True)
@@ -73,7 +76,9 @@ class Mirror:
         def make(folder: str) -> None:
             with_retries(lambda: make_dirs(folder), f"making {folder}", self.timeout_s)
 
-        threads.for_each(make, [] if self.dry_run else plan.empty_folders, self.at_once)
+        if not self.dry_run:
+            threads.for_each(make, plan.empty_folders, self.at_once)
+            time.sleep(max(map(_seconds_to_settle, plan.files), default=0))
         for are_markers in (False, True):
             due = [pair for pair in plan.files if (pair.source.name in _MARKERS) == are_markers]
             threads.for_each(update, due, self.at_once)
@@ -132,6 +137,16 @@ def _refuse_special(source: Entry) -> None:
         raise StorageRefused(f"Cannot copy {path}: it is a pipe, socket or device. Move it away.")
 
 
+def _seconds_to_settle(pair: Pair) -> float:
+    """A time in whole seconds tells one version from the next only once that second is over."""
+    modified_ms = pair.source.modified_ms
+    if modified_ms is None or abs(age_s := time.time() - modified_ms / 1000) >= _SETTLING_S:
+        return 0
+    with translated("look at", pair.target):
+        is_coarse = modified_ms % 1000 == 0 or locate(pair.target)[0].stamps_whole_seconds
+    return _SETTLING_S - age_s if is_coarse else 0
+
+
 def _is_unchanged(pair: Pair) -> bool:
     if pair.old is None or pair.old.size != pair.source.size:
         return False
@@ -154,8 +169,6 @@ def _have_same_content(first: str, second: str) -> bool:
 def _copy(pair: Pair, report: Callable[[Pair, int], None]) -> None:
     """The copy gets the time from the listing, so a later change shows at the next sync."""
     stamp_ms = pair.source.modified_ms
-    if stamp_ms is not None and stamp_ms % 1000 == 0:
-        stamp_ms = settled(stamp_ms)
     with open_read(pair.source.uri) as source, open_write(pair.target, stamp_ms=stamp_ms) as sink:
         while chunk := source.read(CHUNK_BYTES):
             sink.write(chunk)

@@ -1,12 +1,9 @@
 """What a kind of store must provide. Atomic writes, errors and retries are built on top."""
 
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import BinaryIO, NamedTuple, Protocol
-
-_RECENT_MS = 2000
 
 
 @dataclass(frozen=True)
@@ -27,15 +24,6 @@ class Status(NamedTuple):
     modified_ms: int | None = None
 
 
-def settled(modified_ms: int) -> int:
-    """For a time that is kept in whole seconds: itself, or an earlier one if it is recent.
-
-    The file may change again within that second, so its copy must not seem to be as new.
-    """
-    is_recent = abs(time.time() * 1000 - modified_ms) < _RECENT_MS
-    return modified_ms - _RECENT_MS if is_recent else modified_ms
-
-
 class Draft(Protocol):
     """A file that no reader sees until it is published."""
 
@@ -49,6 +37,8 @@ class Draft(Protocol):
 
 class Store(ABC):
     """One file system. Paths are absolute and literal, and methods raise the client's errors."""
+
+    stamps_whole_seconds = False
 
     @abstractmethod
     def status(self, path: str) -> Status:
