@@ -47,7 +47,14 @@ def test_a_run_on_s3_has_every_step_once_after_an_outage_and_a_kill(spark, s3, t
     gate, run, own, seen = job.Gate(tmp_path), f"{s3}/run", f"{s3}/我的 files", {}
     with tfos.SummaryWriter(f"{own}/board/train") as other, other.as_default():
         tf.summary.scalar("another_run", 1.0, 0)
+
+    def hold_the_last_epoch(epoch, _):
+        # It could otherwise end before the third epoch's checkpoint has come to the gate.
+        if epoch == EPOCHS - 1:
+            gate.await_chief()
+
     callbacks = [
+        keras.callbacks.LambdaCallback(on_epoch_begin=hold_the_last_epoch),
         keras.callbacks.TensorBoard(f"{own}/board", histogram_freq=1, update_freq="batch"),
         keras.callbacks.ModelCheckpoint(own + "/epoch-{epoch}/model.keras"),
         keras.callbacks.CSVLogger(f"{own}/log.csv"),
