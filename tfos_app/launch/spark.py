@@ -7,7 +7,6 @@ import threading
 import uuid
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, partial
-from typing import Any
 
 from pyspark import RDD, InheritableThread, SparkContext
 
@@ -16,7 +15,7 @@ from tfos_app.control.messages import Ticket, Work
 from tfos_app.errors import LaunchError, SpecError
 from tfos_app.feed.sources import SparkSource
 from tfos_app.frames import select_for_python, small_arrow_batches
-from tfos_app.launch import spark_slots, spark_tasks
+from tfos_app.launch import spark_shuffle, spark_slots, spark_tasks
 from tfos_app.launch.spark_errors import explain
 from tfos_app.session import active_session
 from tfos_app.spec import Cluster
@@ -63,30 +62,29 @@ class SparkLauncher:
         # Local workers share the driver's disk, so they can import whatever it can.
         return tuple(map(os.path.abspath, sys.path)) if self._layout.is_local else ()
 
-    def _stage(self, task: Callable[[Iterable[tuple[int, bytes]]], list[None]]) -> RDD[None]:
+    def _stage(self, task: Callable[[Iterable[bytes]], list[None]]) -> RDD[None]:
         """Runs `task` on the parcels of each task of the layout."""
         stage = self._dealt.barrier() if self._layout.barrier else self._dealt
         return stage.mapPartitions(task)
 
     @cached_property
-    def _dealt(self) -> RDD[tuple[int, bytes]]:
+    def _dealt(self) -> RDD[bytes]:
         """Kept, so that a restart reads the same shuffle and does not compute the data again."""
         tasks = len(self._layout.nodes_by_task)
         if not self._sources:
             return self._context.parallelize([], tasks)
         # As an RDD the parcels stream to their task one by one; Arrow would batch thousands.
-        parcels = [self._parcels(source) for source in self._sources]
-        return self._context.union(parcels).partitionBy(tasks, int)
+        return spark_shuffle.deliver(self._context, [*map(self._letters, self._sources)], tasks)
 
-    def _parcels(self, source: SparkSource) -> RDD[tuple[int, bytes]]:
+    def _letters(self, source: SparkSource) -> spark_shuffle.Letters:
         data, task_of = source.data, self._layout.task_of
         if isinstance(data, RDD):
-            return data.mapPartitions(partial(spark_tasks.deal_rows, source.dealer, task_of))
+            deal_rows = partial(spark_tasks.deal_rows, source.dealer, task_of)
+            return spark_shuffle.letters_from_rdd(data, deal_rows)
         deal = partial(spark_tasks.deal_arrow, source.dealer, task_of)
         frame = select_for_python(data, source.dealer.columns or ())
         with small_arrow_batches(frame.sparkSession):
-            parcels: RDD[Any] = frame.mapInArrow(deal, "task int, parcel binary").rdd
-        return parcels.map(tuple)
+            return spark_shuffle.letters_from_frame(frame, deal)
 
 
 class SparkLaunch:

@@ -3,10 +3,12 @@
 import os
 import pickle
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 import pyarrow as pa
 from pyspark import BarrierTaskContext, TaskContext
+from pyspark.serializers import pack_long
 
 from tfos_app import task_heap
 from tfos_app.control.messages import Ticket
@@ -26,25 +28,20 @@ def deal_arrow(
     dealer: Dealer, task_of: dict[Node, int], batches: Iterable[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
     named = (restored_batch(batch, dealer.columns or ()) for batch in batches if batch.num_rows)
-    for task, parcel in _deal(dealer, task_of, map(from_arrow, named)):
-        yield pa.record_batch({"task": pa.array([task], pa.int32()), "parcel": [parcel]})
+    for letter in _deal(dealer, task_of, map(from_arrow, named)):
+        yield pa.record_batch({"letter": pa.array(letter, pa.binary())})
 
 
-def deal_rows(
-    dealer: Dealer, task_of: dict[Node, int], rows: Iterable[Any]
-) -> Iterator[tuple[int, bytes]]:
-    return _deal(dealer, task_of, batches_from_rows(rows, dealer.columns))
+def deal_rows(dealer: Dealer, task_of: dict[Node, int], rows: Iterable[Any]) -> Iterator[bytes]:
+    return chain.from_iterable(_deal(dealer, task_of, batches_from_rows(rows, dealer.columns)))
 
 
 def host(
-    ticket: Ticket,
-    layout: Layout,
-    import_path: tuple[str, ...],
-    records: Iterable[tuple[int, bytes]],
+    ticket: Ticket, layout: Layout, import_path: tuple[str, ...], parcels: Iterable[bytes]
 ) -> list[None]:
     with marking_errors():
         seats = seats_of(ticket, layout, import_path)
-        host_nodes(ticket, seats, (pickle.loads(parcel) for _, parcel in records))
+        host_nodes(ticket, seats, map(pickle.loads, parcels))
     return []
 
 
@@ -69,11 +66,11 @@ def spark_scratch() -> str | None:
 
 def _deal(
     dealer: Dealer, task_of: dict[Node, int], batches: Iterable[Batch]
-) -> Iterator[tuple[int, bytes]]:
+) -> Iterator[tuple[bytes, bytes]]:
     task_heap.settle()
     with marking_errors():
         for node, parcel in dealer.deal(_context().partitionId(), batches):
-            yield task_of[node], pickle.dumps((node, parcel), pickle.HIGHEST_PROTOCOL)
+            yield pack_long(task_of[node]), pickle.dumps((node, parcel), pickle.HIGHEST_PROTOCOL)
 
 
 def _context() -> TaskContext:

@@ -63,7 +63,7 @@ def host(ticket: Ticket, layout: Layout, _: object, context: Any) -> None:
 
 
 def send_rows(
-    ticket: Ticket, doors: Mapping[int, tuple[str, int]], records: Iterable[tuple[int, bytes]]
+    ticket: Ticket, doors: Mapping[int, tuple[str, int]], parcels: Iterable[bytes]
 ) -> list[None]:
     """Holds its slot until the agent has ended, as a task of the Spark launcher does."""
     task = TaskContext.get()
@@ -71,7 +71,7 @@ def send_rows(
     with marking_errors(), contextlib.closing(_enter(ticket, doors[task.partitionId()])) as channel:
         # The controller hears from the agent why it stopped taking rows.
         with contextlib.suppress(ConnectionError):
-            for _, parcel in records:
+            for parcel in parcels:
                 channel.send(parcel)
             channel.send(_END_OF_ROWS)
         for error in channel:
