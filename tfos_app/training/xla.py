@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from statistics import median
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,9 @@ _MOST_BATCH_SHAPES = 12
 _FEWEST_STEPS = 200
 # Under this much training, the trial itself would cost more than XLA could save.
 _SHORTEST_RUN_S = 8.0
-_TRIAL_S = 0.1
+_TURN_S = 0.03
+_TURNS = 11
+_TURNS_OF_A_SLOW_STEP = 3
 
 
 def obstacle(model: Any, anatomy: Anatomy) -> str | None:
@@ -38,26 +41,33 @@ def pays(
     shapes = np.count_nonzero(np.unique(np.diff(schedule.offsets)))
     if steps < _FEWEST_STEPS or shapes > _MOST_BATCH_SHAPES:
         return False
-    _, plain_s = _time(make_loop(False), batch)
-    if plain_s * steps < _SHORTEST_RUN_S:
+    plain = _Trial(make_loop(False), batch)
+    if plain.step_s * steps < _SHORTEST_RUN_S:
         return False
     try:
-        compile_s, xla_s = _time(make_loop(True), batch)
+        compiled = _Trial(make_loop(True), batch)
     except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError):
         return False  # an operation that XLA lacks
-    return bool((plain_s - xla_s) * steps > compile_s * (shapes - 1))
+    # In turn, since a shared core changes its speed by more than XLA does.
+    turns = _TURNS if plain.step_s < _TURN_S else _TURNS_OF_A_SLOW_STEP
+    saving_s = median(plain.turn() - compiled.turn() for _ in range(turns))
+    return saving_s * steps > compiled.first_s * (int(shapes) - 1)
 
 
-def _time(loop: StepLoop, batch: Batch) -> tuple[float, float]:
-    """The seconds of the first step, and of a step after it."""
-    rows = rows_in(batch)
+class _Trial:
+    """The seconds of a loop's first step, and of a step after it."""
 
-    def seconds(steps: int) -> float:
-        began = time.perf_counter()
-        loop(batch, np.zeros(steps), np.full(steps, rows), np.ones(steps))
+    def __init__(self, loop: StepLoop, batch: Batch) -> None:
+        self._loop, self._batch = loop, batch
+        self.first_s = self._seconds(1)
+        self.step_s = self._seconds(1)
+        if self.step_s < _TURN_S:
+            self.step_s = self.turn()
+
+    def turn(self) -> float:
+        return self._seconds(max(1, int(_TURN_S / self.step_s)))
+
+    def _seconds(self, steps: int) -> float:
+        began, ends = time.perf_counter(), np.full(steps, rows_in(self._batch))
+        self._loop(self._batch, np.zeros(steps), ends, np.ones(steps))
         return (time.perf_counter() - began) / steps
-
-    first_s = seconds(1)
-    steps = max(1, int(_TRIAL_S / seconds(1)))
-    # The best of a few, since other processes are still starting.
-    return first_s, min(seconds(steps) for _ in range(3))
