@@ -12,11 +12,13 @@ from typer.testing import CliRunner
 
 import tfos_app as tfos
 from tests.processes import wait_until
+from tfos_app import storage
 from tfos_app.cli import app
 from tfos_app.control.messages import Progress
 from tfos_app.monitoring.logs import Logs
 from tfos_app.runs.folder import RunFolder
 from tfos_app.runs.lease import Lease
+from tfos_app.runs.logs import LogWriter
 
 FIXTURE = Path(__file__).parent / "fixtures" / "run-v1"
 CAUSE = tfos.RootCause("raised", "worker:1", "host-7", "exit code 1", "  File 'a'\nValueError: 坏")
@@ -110,6 +112,28 @@ def test_logs_come_in_order_and_can_be_narrowed(folder):
         tfos_says("logs", folder.uri, "--attempt", 12)
     with pytest.raises(tfos.SpecError, match="such as worker:1"):
         tfos_says("logs", folder.uri, "--node", "worker1")
+
+
+def test_an_outage_at_a_restart_loses_no_line_even_if_its_writes_arrive_late(folder, monkeypatch):
+    late = []
+
+    def lose_the_answer(*arguments):
+        late.append(arguments)
+        raise tfos.StorageError("no answer")
+
+    with monkeypatch.context() as outage:
+        outage.setattr(storage, "write_bytes", lose_the_answer)
+        first = LogWriter(RunFolder(folder.uri, 0.1), "a-attempt-1", 0.01)
+        first.add("training")
+        wait_until(lambda: late, "a write")
+        first.add("the cause")
+        first.close()
+    second = LogWriter(folder, "a-attempt-2", 60, earlier=first)
+    second.add("again")
+    second.close()
+    storage.write_bytes(*late[0])
+    lines = [line.partition(" ")[2] for line in Logs(folder, None, None).new_lines()]
+    assert lines == ["training", "the cause", "again"]
 
 
 def test_following_logs_ends_with_the_run(folder):

@@ -63,11 +63,11 @@ def run_with(job: Job, launcher: Launcher) -> Outcome:
 
 
 def _run_attempts(job: Job, launcher: Launcher, lease: Lease, sigterm: threading.Event) -> Outcome:
-    call, number = fresh_name(), 1
+    call, number, log = fresh_name(), 1, None
     while True:
         name = f"{call}-attempt-{number}"
         lease.journal.begin_attempt(name)
-        log = LogWriter(job.folder, name, job.log_every_s)
+        log = LogWriter(job.folder, name, job.log_every_s, earlier=log)
         with Console(log, show_progress=job.work is Work.FIT and job.verbose) as console:
             try:
                 coordinator = Coordinator(job, number, lease, console)

@@ -4,6 +4,7 @@ import contextlib
 import threading
 import time
 from collections import deque
+from functools import partial
 
 from tfos_app import storage
 from tfos_app.errors import StorageError
@@ -15,12 +16,17 @@ _MOST_WAITING_LINES = 200_000
 
 
 class LogWriter:
-    def __init__(self, folder: RunFolder, prefix: str, every_s: float = PART_EVERY_S) -> None:
+    """One attempt's log. It also stores the parts that the `earlier` attempt's could not."""
+
+    def __init__(
+        self, folder: RunFolder, prefix: str, every_s: float, earlier: "LogWriter | None" = None
+    ) -> None:
         self._every_s = every_s
         self._prefix = storage.join(folder.logs, prefix)
         self._timeout_s = min(_LAST_PART_TIMEOUT_S, folder.storage_timeout_s)
         self._lines: deque[str] = deque(maxlen=_MOST_WAITING_LINES)
         self._parts = 0
+        self._unstored: deque[tuple[str, bytes]] = earlier._unstored if earlier else deque()
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._keep_up, daemon=True, name="tfos-logs")
         self._thread.start()
@@ -34,17 +40,25 @@ class LogWriter:
 
     def _keep_up(self) -> None:
         while not self._closing.wait(self._every_s):
-            self._write_part()
-        self._write_part()
+            # During an outage the new lines wait where their number is bounded.
+            if self._store_parts():
+                self._end_part()
+                self._store_parts()
+        self._end_part()
+        self._store_parts()
 
-    def _write_part(self) -> None:
-        lines = [self._lines.popleft() for _ in range(len(self._lines))]
-        if not lines:
-            return
-        uri, data = f"{self._prefix}-{self._parts:05d}.log", "".join(lines).encode(errors="replace")
+    def _end_part(self) -> None:
+        """A part never changes, since a write that was given up may still arrive."""
+        if lines := [self._lines.popleft() for _ in range(len(self._lines))]:
+            uri = f"{self._prefix}-{self._parts:05d}.log"
+            self._unstored.append((uri, "".join(lines).encode(errors="replace")))
+            self._parts += 1
+
+    def _store_parts(self) -> bool:
         # The driver has printed these lines, so they are no reason to fail a run.
         with contextlib.suppress(StorageError):
-            storage.with_retries(lambda: storage.write_bytes(uri, data), "logs", self._timeout_s)
-            self._parts += 1
-            return
-        self._lines.extendleft(reversed(lines))
+            while self._unstored:
+                write = partial(storage.write_bytes, *self._unstored[0])
+                storage.with_retries(write, "logs", self._timeout_s)
+                self._unstored.popleft()
+        return not self._unstored
