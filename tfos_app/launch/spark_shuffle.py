@@ -30,7 +30,7 @@ def letters_from_frame(frame: DataFrame, deal: Callable[[Iterable[Any]], Iterato
 def deliver(context: SparkContext, sources: Sequence[Letters], tasks: int) -> RDD[bytes]:
     """The parcels alone, in a partition for each task. These are the calls of `partitionBy`."""
     jvm: Any = context._jvm
-    letters = context.union([RDD(each, context, NoOpSerializer()) for each in sources])
+    letters: RDD[bytes] = context.union([RDD(each, context, NoOpSerializer()) for each in sources])
     pairs = jvm.PairwiseRDD(letters._jrdd.rdd()).asJavaPairRDD()
     parcels = jvm.PythonRDD.valueOfPair(pairs.partitionBy(jvm.PythonPartitioner(tasks, 0)))
     return RDD(parcels, context, NoOpSerializer())

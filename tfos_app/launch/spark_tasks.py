@@ -8,7 +8,6 @@ from typing import Any
 
 import pyarrow as pa
 from pyspark import BarrierTaskContext, TaskContext
-from pyspark.serializers import pack_long
 
 from tfos_app import task_heap
 from tfos_app.control.messages import Ticket
@@ -70,7 +69,8 @@ def _deal(
     task_heap.settle()
     with marking_errors():
         for node, parcel in dealer.deal(_context().partitionId(), batches):
-            yield pack_long(task_of[node]), pickle.dumps((node, parcel), pickle.HIGHEST_PROTOCOL)
+            key = task_of[node].to_bytes(8, "big")  # a Java long
+            yield key, pickle.dumps((node, parcel), pickle.HIGHEST_PROTOCOL)
 
 
 def _context() -> TaskContext:
