@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import subprocess
@@ -67,6 +68,15 @@ def forked_nodes(request):
         finally:
             NODE_SERVER.unlink(missing_ok=True)
             server.kill()
+
+
+@pytest.fixture
+def steady_path():
+    """A folder for short deadlines, which a busy disk or a full garbage collection can use up."""
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        gc.disable()
+        yield Path(folder)
+        gc.enable()
 
 
 @pytest.fixture(scope="session")

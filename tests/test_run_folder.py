@@ -22,15 +22,15 @@ from tfos_app.runs.lease import Lease, check_held
 
 
 @pytest.fixture
-def folder(tmp_path):
-    made = RunFolder(str(tmp_path / "run"), storage_timeout_s=0.3)
+def folder(steady_path):
+    made = RunFolder(str(steady_path / "run"), storage_timeout_s=0.3)
     made.open()
     return made
 
 
 @pytest.fixture
-def checkpoints(folder, tmp_path):
-    made = Checkpoints(folder, tmp_path)
+def checkpoints(folder, steady_path):
+    made = Checkpoints(folder, steady_path)
     for step in (1, 2, 3):
         made.commit(name_of(step), {"weights": [np.full(100, step)]}, still_ours=lambda: None)
     return made

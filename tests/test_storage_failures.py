@@ -81,37 +81,38 @@ class TestRetries:
             storage.with_retries(operation, "a test", 30)
         assert calls == [1]
 
-    def test_a_full_disk_is_retried_then_named(self, tmp_path, full_disk):
+    def test_a_full_disk_is_retried_then_named(self, steady_path, full_disk):
+        uri = f"{steady_path}/f"
         started = time.monotonic()
         with pytest.raises(StorageError, match=r"saving.*No space left.*Timeouts\(storage_s="):
-            storage.with_retries(lambda: storage.write_bytes(f"{tmp_path}/f", LARGE), "saving", 1)
+            storage.with_retries(lambda: storage.write_bytes(uri, LARGE), "saving", 1)
         assert 1 <= time.monotonic() - started < 10
 
-    def test_a_hung_call_is_bounded_and_publishes_nothing_later(self, tmp_path):
+    def test_a_hung_call_is_bounded_and_publishes_nothing_later(self, steady_path):
         wake, ended = threading.Event(), threading.Event()
 
         def operation():
             with contextlib.ExitStack() as stack:
                 stack.callback(ended.set)
-                stack.enter_context(storage.open_write(f"{tmp_path}/f")).write(b"stale")
+                stack.enter_context(storage.open_write(f"{steady_path}/f")).write(b"stale")
                 wake.wait()
 
         with pytest.raises(StorageError, match=r"saving.*no answer.*Timeouts\(storage_s="):
             storage.with_retries(operation, "saving", 0.5)
         wake.set()
         assert ended.wait(10)
-        assert names(str(tmp_path)) == []
+        assert names(str(steady_path)) == []
 
-    def test_a_slow_transfer_is_not_cut_off(self, tmp_path):
+    def test_a_slow_transfer_is_not_cut_off(self, steady_path):
         def operation():
-            with storage.open_write(f"{tmp_path}/f") as out:
+            with storage.open_write(f"{steady_path}/f") as out:
                 for _ in range(25):
                     out.write(b"x")
                     out.flush()
                     time.sleep(0.1)
 
         storage.with_retries(operation, "saving", 1)
-        assert (tmp_path / "f").read_bytes() == b"x" * 25
+        assert (steady_path / "f").read_bytes() == b"x" * 25
 
     def test_a_namenode_that_is_down_fails_in_seconds(self):
         with socket.socket() as closed:
