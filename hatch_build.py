@@ -45,7 +45,9 @@ class KernelHook(BuildHookInterface):
         built = Path(self._work.name, f"{source.stem}-{machine}-{digest}.so")
         caches = dict.fromkeys(("ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR"), self._work.name)
         compiler = [sys.executable, "-m", "ziglang", "cc", "-target", f"{machine}-linux-gnu.2.28"]
-        command = [*compiler, *FLAGS.split(), source, "-o", built]
+        # TensorFlow's own wheels need AVX.
+        flags = [*FLAGS.split(), *(["-mavx"] if machine == "x86_64" else [])]
+        command = [*compiler, *flags, source, "-o", built]
         subprocess.run(command, env=os.environ | caches, check=True)
         return built
 

@@ -4,17 +4,21 @@ Usage: python -m tests.kernel_check [LIBRARY]
 """
 
 import mmap
+import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from functools import reduce
+from functools import partial, reduce
 from pathlib import Path
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from keras.optimizers import Adam
 
-from tfos_app.training.exchange import kernel
+from tfos_app.training.exchange import applying, kernel
 from tfos_app.training.exchange.shared_memory import SharedMemory
+from tfos_app.training.step.updates import Update
 
 MOST_WORKERS = 5
 SLOT_BYTES = 1 << 20
@@ -42,20 +46,25 @@ def check(workers, pool, random):
     region = memoryview(mmap.mmap(-1, kernel.load().tfos_region_bytes(workers)))
     members = [SharedMemory(region, rank, workers) for rank in range(workers)]
 
-    def traced(method, dtype, rank=1):
+    def traced(method, dtype, rank=1, before=lambda values: values):
+        def call(member, values):
+            return getattr(member, method)(before(values))
+
         spec = tf.TensorSpec([None] * rank, dtype)
-        functions = (tf.function(getattr(each, method), autograph=False) for each in members)
+        functions = (tf.function(partial(call, each), autograph=False) for each in members)
         own = [each.get_concrete_function(spec) for each in functions]
         return lambda parts: [pool.submit(f, part) for f, part in zip(own, parts, strict=True)]
 
     for dtype in ("float32", "float64", "int64"):
         gather, gather_blocks = traced("gather", dtype), traced("gather", dtype, 3)
         add = traced("sum", dtype) if dtype != "int64" else None
+        add_in_place = add and traced("sum", dtype, before=tf.negative)
         # In no order, since a race would show between operations of different sizes.
         for size in random.permutation(sizes_for(dtype)):
             parts = (random.normal(size=(workers, size)) * 1e6).astype(dtype)
             if add:
                 assert_all_get(reduce(np.add, parts), add(parts))
+                assert_all_get(-reduce(np.add, parts), add_in_place(parts))
             parts = [part[: random.choice([0, size // 3, size])] for part in parts]
             assert_all_get(np.concatenate(parts), gather(parts))
         assert_all_refuse(gather_blocks([np.zeros((1, 2, n), dtype) for n in range(workers)]))
@@ -66,6 +75,26 @@ def check(workers, pool, random):
             assert_all_get(np.concatenate(parts), gather_blocks(parts))
 
 
+def check_update(size, threads, random):
+    """Adam, on a weight that lies behind another in its bucket."""
+    os.environ["TF_NUM_INTRAOP_THREADS"] = str(threads)
+    applying._plan.cache_clear()
+    values = random.normal(size=size).astype("float32")
+    weights, optimizer = [keras.Variable(values), keras.Variable(np.ones(3, "float32"))], Adam(0.1)
+    optimizer.build(weights)
+    update = Update(optimizer, weights, [], weights)
+    apply = tf.function(applying.applier(update, xla=False), autograph=False)
+    earlier_read, expected, first, second = weights[0].value.read_value(), values, 0, 0
+    for step in (1, 2):
+        apply([bucket := random.normal(size=3 + size).astype("float32")])
+        first, second = 0.9 * first + 0.1 * bucket[3:], 0.999 * second + 0.001 * bucket[3:] ** 2
+        rate = 0.1 * np.sqrt(1 - 0.999**step) / (1 - 0.9**step)
+        expected = expected - rate * first / (np.sqrt(second) + 1e-7)
+    np.testing.assert_allclose(weights[0].numpy(), expected, 0, 1e-5)
+    assert np.array_equal(earlier_read, values)
+    assert kernel.UPDATE in str(apply.get_concrete_function([bucket]).graph.get_operations())
+
+
 if __name__ == "__main__":
     tf.config.threading.set_inter_op_parallelism_threads(MOST_WORKERS)
     if sys.argv[1:]:
@@ -73,4 +102,6 @@ if __name__ == "__main__":
     with ThreadPoolExecutor(MOST_WORKERS) as threads:
         for count in (2, 3, MOST_WORKERS):
             check(count, threads, np.random.default_rng(count))
+    for size, count in [(0, 1), (1, 1), (1031, 4), (2**19, 2), (2**20 + 5, 3), (2**20 + 5, 1)]:
+        check_update(size, count, np.random.default_rng(size))
     print("equal to NumPy")

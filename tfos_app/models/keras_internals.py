@@ -136,6 +136,11 @@ def slot_of(optimizer: Any, variable: Any, attribute: str) -> Any:
     return getattr(optimizer, attribute)[optimizer._get_variable_index(variable)]
 
 
+def has_schedule(optimizer: Any) -> bool:
+    require_attributes(optimizer, "_learning_rate")
+    return isinstance(optimizer._learning_rate, keras.optimizers.schedules.LearningRateSchedule)
+
+
 def weight_decay(optimizer: Any, variable: Any) -> float:
     applies = optimizer.weight_decay and optimizer._use_weight_decay(variable)
     return float(optimizer.weight_decay) if applies else 0.0

@@ -46,6 +46,12 @@ def store(variable: Any, values: Any) -> None:
         tf.raw_ops.AssignVariableOp(resource=variable.handle, value=values)
 
 
+def note_use(variable: Any) -> Any:
+    """For one whose handle is used directly, so that the trace lists it among its variables."""
+    resource_variable_ops.variable_accessed(variable)
+    return variable
+
+
 def with_autograph(step: Callable[[Any], Any]) -> Any:
     """Python control flow on tensors works in a user's step, as it does under Keras."""
     autograph = tf.__internal__.autograph

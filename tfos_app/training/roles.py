@@ -136,6 +136,7 @@ def _stored_result(setup: Setup, position: TrainState) -> dict[str, Any] | None:
 
 def _exchange(setup: Setup, transport: Transport) -> AllReduce:
     if not setup.runtime.cluster.ps:
+        setup.tables.step_through(transport)
         return AllReduce(transport, setup.runtime.node.is_chief, setup.tables)
     return ps_client.ParameterServers(
         setup.runtime, transport, setup.state, setup.updates, setup.config.sync, setup.tables

@@ -19,7 +19,7 @@ from tfos_app.models import keras_internals, tf_internals
 from tfos_app.models.embeddings.ids import KEY_COLUMNS, ids_in
 from tfos_app.models.embeddings.rows import Spec
 from tfos_app.models.embeddings.sources import KeyedMatrix, Matrix, Source
-from tfos_app.models.embeddings.tables import Part
+from tfos_app.models.embeddings.tables import Part, Tables
 from tfos_app.models.tensors import as_tensor
 
 Lookup = tuple["Hollow", Array, int | None]
@@ -198,14 +198,14 @@ def hollow_among(variables: Sequence[Any]) -> list[Hollow]:
     return [each for each in variables if isinstance(each, Hollow)]
 
 
-def take(lookups: Sequence[Lookup]) -> list[Array]:
-    """Tables that have the same owners are looked up together."""
+def take(lookups: Sequence[Lookup], through: Tables | None = None) -> list[Array]:
+    """Tables that have the same owners are looked up together, `through` another way to those."""
     for table, ids, _ in lookups:
         table.require_rows_for(ids)
     homes = [table.home for table, _, _ in lookups if table.home and table.is_home]
     if len(homes) < len(lookups) or any(home.tables is not homes[0].tables for home in homes):
         return [table.current.take(ids, seed) for table, ids, seed in lookups]
     pairs = zip(homes, lookups, strict=True)
-    return homes[0].tables.take(
+    return (through or homes[0].tables).take(
         [(home.table, 0, ids, seed is not None) for home, (_, ids, seed) in pairs]
     )

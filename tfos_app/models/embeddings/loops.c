@@ -13,7 +13,7 @@ typedef struct {
     int64_t table, id;
 } Key;
 
-enum { NONE = -1, AHEAD = 8 };
+enum { NONE = -1, AHEAD = 8, STRIDE = 1024 };
 static const uint64_t GOLDEN = 0x9E3779B97F4A7C15u;
 
 /* An index: `mask` + 1 cells, at most half of which hold a place in `stored`. */
@@ -110,64 +110,103 @@ void tfos_add(float *sums, int64_t columns, const int64_t *copies, const float *
     }
 }
 
-/* One step of an optimizer. rules.py has the same fields and kinds. */
+/* An optimizer. loops.py has the same fields, and rules.py the same kinds. */
 
 enum { DESCENT, MOMENTUM, NESTEROV, ADAGRAD, ADAM };
+typedef struct {
+    int64_t kind;
+    double decay, first, second, epsilon;
+    bool has_momentum, has_squares;
+} Rule;
+
+/* The same with the factors of one step. */
 typedef struct {
     int64_t kind;
     float rate, shrink, first, second, epsilon;
     bool has_momentum, has_squares;
 } Step;
 
+static Step step_of(const Rule *rule, float rate, int64_t steps_before) {
+    Step step = {rule->kind, rate, (float)(rule->decay * rate), (float)rule->first,
+                 (float)rule->second, (float)rule->epsilon, rule->has_momentum, rule->has_squares};
+    if (rule->kind == ADAM) {
+        /* In 32 bits, as Keras has them: one minus the second is mostly rounding at first. */
+        float first = (float)pow(step.first, (double)(steps_before + 1));
+        float second = (float)pow(step.second, (double)(steps_before + 1));
+        step.rate = rate * sqrtf(1 - second) / (1 - first);
+        step.first = (float)(1 - rule->first), step.second = (float)(1 - rule->second);
+    }
+    return step;
+}
+
 /* A moment that has decayed this far would soon be subnormal, and slow. */
 static float settled(float moment) { return fabsf(moment) < 1e-30f ? 0 : moment; }
 
-static inline void move(Step step, float *const *parts, int64_t width, int64_t place,
+static inline void move(Step step, float *const *parts, int64_t at, int64_t width,
                         const float *restrict sum) {
-    float *restrict row = parts[0] + place * width;
-    float *restrict one = step.kind == DESCENT ? NULL : parts[1] + place * width;
-    float *restrict two = step.kind == ADAM ? parts[2] + place * width : NULL;
+    float *restrict row = parts[0] + at;
+    float *restrict one = step.kind == DESCENT ? NULL : parts[1] + at;
+    float *restrict two = step.kind == ADAM ? parts[2] + at : NULL;
 #define EACH for (int64_t k = 0; k < width; k++)
 #define SQUARE (step.has_squares ? sum[width + k] : sum[k] * sum[k])
     if (step.kind == DESCENT) {
         EACH row[k] -= sum[k] * step.rate;
     } else if (step.kind == ADAGRAD) {
-        EACH one[k] += SQUARE;
-        EACH row[k] -= step.rate * sum[k] / sqrtf(one[k] + step.epsilon);
+        EACH row[k] -= step.rate * sum[k] / sqrtf((one[k] += SQUARE) + step.epsilon);
     } else if (step.kind == ADAM) {
-        EACH one[k] = settled(one[k] + (sum[k] - one[k]) * step.first);
-        EACH two[k] = settled(two[k] + (SQUARE - two[k]) * step.second);
-        EACH row[k] -= one[k] * step.rate / (sqrtf(two[k]) + step.epsilon);
+        EACH {
+            one[k] = settled(one[k] + (sum[k] - one[k]) * step.first);
+            two[k] = settled(two[k] + (SQUARE - two[k]) * step.second);
+            row[k] -= one[k] * step.rate / (sqrtf(two[k]) + step.epsilon);
+        }
     } else {
         EACH one[k] = settled(one[k] * step.first - sum[k] * step.rate);
         EACH row[k] += step.kind == NESTEROV ? one[k] * step.first - sum[k] * step.rate : one[k];
     }
 }
 
-void tfos_update_some(const Step *step, float *const *parts, int64_t part_count, int64_t width,
-                      const int64_t *places, int64_t count, const float *sums, int64_t columns) {
+static inline void shrink(Step step, float *row, int64_t width) {
+    for (int64_t k = 0; step.shrink != 0 && k < width; k++) row[k] -= row[k] * step.shrink;
+}
+
+void tfos_update_some(const Rule *rule, float rate, int64_t steps_before, float *const *parts,
+                      int64_t part_count, int64_t width, const int64_t *places, int64_t count,
+                      const float *sums, int64_t columns) {
+    Step step = step_of(rule, rate, steps_before);
     for (int64_t n = 0; n < count; n++) {
         for (int64_t p = 0; p < part_count && n + AHEAD < count && places[n + AHEAD] != NONE; p++) {
             __builtin_prefetch(parts[p] + places[n + AHEAD] * width, 1);
             __builtin_prefetch(parts[p] + places[n + AHEAD] * width + width - 1, 1);
         }
-        if (places[n] != NONE) move(*step, parts, width, places[n], sums + n * columns);
+        if (places[n] != NONE) move(step, parts, places[n] * width, width, sums + n * columns);
     }
 }
 
 /* `order` sorts `places`. `zeros` is one row of sums. */
-void tfos_update_all(const Step *step, float *const *parts, int64_t rows, int64_t width,
-                     const int64_t *places, const int64_t *order, int64_t count, const float *sums,
-                     int64_t columns, const float *zeros) {
+void tfos_update_all(const Rule *rule, float rate, int64_t steps_before, float *const *parts,
+                     int64_t rows, int64_t width, const int64_t *places, const int64_t *order,
+                     int64_t count, const float *sums, int64_t columns, const float *zeros) {
+    Step step = step_of(rule, rate, steps_before);
     int64_t n = 0;
     while (n < count && places[order[n]] == NONE) n++;
     for (int64_t place = 0; place < rows; place++) {
-        float *row = parts[0] + place * width, shrink = step->shrink;
-        for (int64_t k = 0; shrink != 0 && k < width; k++) row[k] -= row[k] * shrink;
+        shrink(step, parts[0] + place * width, width);
         if (n < count && places[order[n]] == place) {
-            move(*step, parts, width, place, sums + order[n++] * columns);
-        } else if (step->has_momentum) {
-            move(*step, parts, width, place, zeros);
+            move(step, parts, place * width, width, sums + order[n++] * columns);
+        } else if (step.has_momentum) {
+            move(step, parts, place * width, width, zeros);
         }
+    }
+}
+
+/* The values from `start` up to `end` of an ordinary weight. The exchange's kernel calls this. */
+void tfos_update_dense(const Rule *rule, float rate, int64_t steps_before, float *const *parts,
+                       const float *gradient, int64_t start, int64_t end) {
+    Step step = step_of(rule, rate, steps_before);
+    step.has_squares = false;
+    for (int64_t at = start; at < end; at += STRIDE) {
+        int64_t width = end - at < STRIDE ? end - at : STRIDE;
+        shrink(step, parts[0] + at, width);
+        move(step, parts, at, width, gradient + at);
     }
 }

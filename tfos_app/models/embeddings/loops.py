@@ -12,22 +12,22 @@ from tfos_app.data.columns import Array
 from tfos_app.system.native import library_path
 
 SOURCE = Path(__file__).with_name("loops.c")
-_TYPES = {"p": ctypes.c_void_p, "n": ctypes.c_int64, "b": ctypes.c_bool}
+_TYPES = {"p": ctypes.c_void_p, "n": ctypes.c_int64, "f": ctypes.c_float, "b": ctypes.c_bool}
 _ARGUMENTS = {
     "find": "pnppnp",
     "insert": "pnppn",
     "remove": "pnppn",
     "distinct": "pnpnnbppp",
     "add": "pnppnnbb",
-    "update_some": "ppnnpnpn",
-    "update_all": "ppnnppnpnp",
+    "update_some": "pfnpnnpnpn",
+    "update_all": "pfnpnnppnpnp",
 }
 
 
-class Step(ctypes.Structure):
+class Rule(ctypes.Structure):
     _fields_ = (
         ("kind", ctypes.c_int64),
-        *((name, ctypes.c_float) for name in ("rate", "shrink", "first", "second", "epsilon")),
+        *((name, ctypes.c_double) for name in ("decay", "first", "second", "epsilon")),
         ("has_momentum", ctypes.c_bool),
         ("has_squares", ctypes.c_bool),
     )
@@ -96,15 +96,18 @@ def summed(
     return sums
 
 
-def update(step: Step, parts: Sequence[Array], places: Array, sums: Array) -> None:
+def update(
+    rule: Rule, rate: float, steps_before: int, parts: Sequence[Array], places: Array, sums: Array
+) -> None:
     """`sums` has a row for each of `places`, which differ, except for -1."""
     (rows, width), columns = parts[0].shape, sums.shape[1]
-    fits = len(sums) == len(places) and columns >= width * (1 + step.has_squares)
+    fits = len(sums) == len(places) and columns >= width * (1 + rule.has_squares)
     if not fits or (len(places) and not -1 <= places.min() <= places.max() < rows):
         raise ValueError("a gradient does not fit its table")
-    head = ctypes.byref(step), (ctypes.c_void_p * len(parts))(*map(_floats, parts))
+    addresses = (ctypes.c_void_p * len(parts))(*map(_floats, parts))
+    head = ctypes.byref(rule), rate, steps_before, addresses
     tail = len(places), _floats(sums), columns
-    if step.has_momentum or step.shrink:
+    if rule.has_momentum or rule.decay:
         order, zeros = np.argsort(places), np.zeros(columns, np.float32)
         load().tfos_update_all(
             *head, rows, width, _ints(places), _ints(order), *tail, _floats(zeros)

@@ -134,8 +134,8 @@ class Owner:
         assert rule
         if isinstance(rows, Keyed):
             self._admit(rows, keys, places, sums)
-        step = rule.step(pushes[0].rate, pushes[0].step, rows.spec.has_squares)
-        loops.update(step, rows.parts, places, sums)
+        step = rule.for_loops(rows.spec.has_squares), pushes[0].rate, pushes[0].step
+        loops.update(*step, rows.parts, places, sums)
         if rows.spec.min_count > 1:
             keys, places = keys[places >= 0], places[places >= 0]
         if isinstance(rows, Keyed):

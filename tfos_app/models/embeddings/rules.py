@@ -6,10 +6,10 @@ not square their sum. So those two need both sums. `loops.c` has the arithmetic.
 
 from dataclasses import dataclass
 from enum import IntEnum
+from numbers import Real
 from typing import Any
 
 import keras
-import numpy as np
 
 from tfos_app.models import keras_internals
 from tfos_app.models.embeddings import loops
@@ -19,6 +19,9 @@ _OPTIONS_WITHOUT_A_RULE = (
     *("clipnorm", "clipvalue", "global_clipnorm", "use_ema"),
     *("gradient_accumulation_steps", "loss_scale_factor", "amsgrad"),
 )
+_NUMBERS = ("weight_decay", "momentum", "beta_1", "beta_2", "epsilon")
+# Beside a smaller one, it would show that the loops take tiny moments for zero.
+_LEAST_EPSILON = 1e-11
 
 
 class NoRule(Exception):
@@ -65,15 +68,9 @@ class Rule:
         """Whether a row changes in a step that does not look it up."""
         return bool(self.decay) or self.has_momentum
 
-    def step(self, rate: float, steps_before: int, has_squares: bool) -> loops.Step:
-        shrink, first, second = self.decay * rate, self.first, self.second
-        if self.kind == Kind.ADAM:
-            # In 32 bits, as Keras has them: one minus the second is mostly rounding at first.
-            powers = np.array([first, second], np.float32) ** np.float32(steps_before + 1)
-            rate *= float(np.sqrt(1 - powers[1]) / (1 - powers[0]))
-            first, second = 1 - first, 1 - second
-        numbers = rate, shrink, first, second, self.epsilon
-        return loops.Step(self.kind, *numbers, self.has_momentum, has_squares)
+    def for_loops(self, has_squares: bool = False) -> loops.Rule:
+        numbers = self.decay, self.first, self.second, self.epsilon
+        return loops.Rule(self.kind, *numbers, self.has_momentum, has_squares)
 
 
 def rule_of(optimizer: Any, table: Any) -> Rule:
@@ -83,6 +80,13 @@ def rule_of(optimizer: Any, table: Any) -> Rule:
         raise NoRule(f"the optimizer is {kind.__name__}")
     if option := next((n for n in _OPTIONS_WITHOUT_A_RULE if getattr(optimizer, n, None)), None):
         raise NoRule(f"the optimizer has {option}")
+    numbers = {name: vars(optimizer).get(name) for name in _NUMBERS}
+    if name := next((n for n, v in numbers.items() if not isinstance(v, Real | None)), None):
+        raise NoRule(f"the optimizer's {name} is no plain number")
+    if getattr(optimizer, "epsilon", 1) < _LEAST_EPSILON:
+        raise NoRule(f"the optimizer's epsilon is below {_LEAST_EPSILON}")
+    if "update_step" in vars(optimizer):
+        raise NoRule("the optimizer's update_step was replaced")
     try:
         loops.load()
     except OSError as error:

@@ -1,7 +1,7 @@
 """A worker's view of the tables, whose rows are divided among their owners."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -16,6 +16,7 @@ from tfos_app.models.embeddings.sources import Source, block_rows
 
 Arguments = Sequence[tuple[Any, ...]]
 """For each owner."""
+Divided = tuple[Array, Array, list[slice]]
 
 
 class Owners(Protocol):
@@ -46,6 +47,7 @@ class Tables:
     specs: Sequence[Spec]
     owners: Owners
     rank: int = 0
+    _last: dict[int, tuple[Array, Divided]] = field(default_factory=dict)
 
     def ask_all(self, method: str, *arguments: Any) -> list[Any]:
         return self.owners.ask(method, [arguments] * self.owners.count)
@@ -108,12 +110,13 @@ class Tables:
         if any(self.specs[table].limit for table in gradients):
             self._evict()
 
-    def _divided(
-        self, group: int, tables: Sequence[int], ids: Sequence[Array]
-    ) -> tuple[Array, Array, list[slice]]:
-        return loops.distinct(
-            keys_of(tables, ids), self.owners.count, self.specs[group].rows is None
-        )
+    def _divided(self, group: int, tables: Sequence[int], ids: Sequence[Array]) -> Divided:
+        """A step pushes the keys that it has just taken, and they are not sorted out again."""
+        keys, (before, divided) = keys_of(tables, ids), self._last.get(group, (None, None))
+        if before is None or divided is None or not np.array_equal(keys, before):
+            divided = loops.distinct(keys, self.owners.count, self.specs[group].rows is None)
+            self._last[group] = keys, divided
+        return divided
 
     def _evict(self) -> None:
         """The oldest over all owners, so that their number changes nothing.

@@ -5,7 +5,7 @@ worker's variables, and when that ends the chief's are written to the owners.
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 from typing import Any
@@ -20,8 +20,11 @@ from tfos_app.models.embeddings.hollow import Lookup
 from tfos_app.models.embeddings.layout import Layout
 from tfos_app.models.embeddings.tables import Tables
 from tfos_app.training.embeddings.linked import LinkedOwners
+from tfos_app.training.embeddings.neighbours import NeighbouringOwners
 from tfos_app.training.embeddings.node_owner import NodeOwner
 from tfos_app.training.exchange.in_graph import in_python
+from tfos_app.training.exchange.shared_memory import SharedMemory
+from tfos_app.training.exchange.transport import Transport
 from tfos_app.training.step.fetching import RowExchange
 
 
@@ -41,6 +44,7 @@ class SharedTables(RowExchange):
         self._background = ThreadPoolExecutor(1, "tfos-rows")
         self._ahead: tuple[Sequence[Lookup], Future[list[Array]]] | None = None
         self._last_push: Future[None] | None = None
+        self._neighbours: Tables | None = None
 
     @property
     def is_served_here(self) -> bool:
@@ -54,6 +58,12 @@ class SharedTables(RowExchange):
         """For one thread of a worker."""
         owners = LinkedOwners(self._runtime, self._nodes, self.owner, not self.fetches_ahead)
         return Tables(self.layout.specs, owners, self._runtime.rank)
+
+    def step_through(self, transport: Transport) -> None:
+        """Every worker calls this. Steps then use its shared memory, if that joins all owners."""
+        if self.owner and isinstance(transport, SharedMemory):
+            owners = NeighbouringOwners(self.owner, transport.barrier, self._controller)
+            self._neighbours = Tables(self.layout.specs, owners, self._runtime.rank)
 
     def ask_all(self, method: str, *arguments: Any) -> list[Any]:
         with self._controller.awaiting_peers():
@@ -72,9 +82,12 @@ class SharedTables(RowExchange):
             variable.home = home
             variable.take_from(home)
 
+    def in_graph(self, take: Callable[..., list[Array]], ids: Sequence[Any], dtypes: Any) -> Any:
+        return (in_python if self._neighbours else super().in_graph)(take, ids, dtypes)
+
     def take(self, lookups: Sequence[Lookup], upcoming: Sequence[Lookup]) -> list[Array]:
         if not upcoming:
-            return hollow.take(lookups)
+            return hollow.take(lookups, self._neighbours)
         asked, rows = self._ahead or ((), None)
         is_same = all(np.array_equal(a[1], b[1]) for a, b in zip(asked, lookups, strict=False))
         rows = rows if rows and is_same else self._background.submit(hollow.take, lookups)
@@ -84,7 +97,8 @@ class SharedTables(RowExchange):
     def push(self, optimizer: Any, gradients: Sequence[tuple[Any, Any, Any]]) -> None:
         # A whole matrix is fetched at the start of the next step, which must see this one.
         is_whole = self.layout.specs[self.layout.number_of(gradients[0][0])].is_whole
-        push = self._push_later if self.fetches_ahead and not is_whole else self.tables.push
+        at_once = (self._neighbours or self.tables).push
+        push = self._push_later if self.fetches_ahead and not is_whole else at_once
         in_python(*self.layout.sending(optimizer, gradients, push), [])
 
     def settle(self) -> None:

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
+from tfos_app.training.exchange.applying import applier
 from tfos_app.training.exchange.transport import Transport
 from tfos_app.training.step.fetching import RowExchange
 from tfos_app.training.step.updates import Packed, Update, dense_and_sparse
@@ -18,7 +19,7 @@ class AllReduce:
         self.transport, self.leads, self.rows = transport, leads, rows or RowExchange()
 
     def updater(self, index: int, update: Update, xla: bool) -> Callable[[Packed], object]:
-        apply = update.applier(xla)
+        apply = applier(update, xla)
         return lambda packed: apply(self.combine(packed))
 
     def sum(self, flat: Any) -> Any:

@@ -7,11 +7,12 @@ from typing import Any
 
 import tensorflow as tf
 
+from tfos_app.models.embeddings import loops
 from tfos_app.system.native import library_path
 from tfos_app.training.exchange.in_graph import in_turn
 
 SOURCE = Path(__file__).with_name("kernel.c")
-SUM, GATHER = "TfosSum", "TfosGather"
+SUM, GATHER, UPDATE = "TfosSum", "TfosGather", "TfosUpdate"
 
 _FIND = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)
 
@@ -22,6 +23,14 @@ class Group(ctypes.Structure):
         ("rank", ctypes.c_int64),
         ("workers", ctypes.c_int64),
         ("waited_s", ctypes.c_double),
+    )
+
+
+class Update(ctypes.Structure):
+    _fields_ = (
+        ("function", ctypes.c_void_p),
+        ("rule", ctypes.POINTER(loops.Rule)),
+        *((name, ctypes.c_int64) for name in ("offset", "count", "threads")),
     )
 
 
@@ -39,7 +48,8 @@ def load() -> Any:
         raise OSError(f"TensorFlow {tf.__version__} does not take it: {problem.decode()}")
     library.tfos_region_bytes.argtypes = [ctypes.c_int64]
     library.tfos_region_bytes.restype = ctypes.c_int64
-    for name in (SUM, GATHER):
+    library.tfos_barrier.restype = None
+    for name in (SUM, GATHER, UPDATE):
         tf.no_gradient(name)
     return library
 

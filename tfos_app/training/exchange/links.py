@@ -46,8 +46,9 @@ class Link:
                 rest = rest[sent:]
             yield None
 
-    def receiving(self, arrays: Iterable[Array], adds: bool = False) -> Transfer:
-        """Into contiguous `arrays`, or on top of what they hold."""
+    def receiving(self, arrays: Iterable[Array], plus: Iterable[Array] = ()) -> Transfer:
+        """Into contiguous `arrays`, with the values of `plus` added, which may be the same ones."""
+        addends = _pieces(plus)
         for piece in _pieces(arrays):
             rest = record = self._buffer[: piece.nbytes + channel.TAG_BYTES]
             while rest:
@@ -60,8 +61,8 @@ class Link:
                 raise ConnectionAbortedError(
                     f"what {self.peer.name} sent was changed on its way, or has another shape"
                 ) from None
-            if adds:
-                piece += values
+            if (addend := next(addends, None)) is not None:
+                np.add(addend, values, piece)
             else:
                 piece[:] = values
             yield None

@@ -54,8 +54,24 @@ class Network(Transport):
         finish = partial(in_python, lambda: self._under_way.get().result(), [])
         return [tf.ensure_shape(finish(bucket.dtype), bucket.shape) for bucket in started]
 
-    def sum_arrays(self, flat: Array) -> Array:
-        return self._sum_in_place(_copy_of(flat))
+    def sum_arrays(self, flat: Array, spin_s: float = SPIN_S) -> Array:
+        """TensorFlow may still need what it lends, and takes an aligned result without a copy."""
+        bounds = [len(flat) * n // self._hosts for n in range(self._hosts + 1)]
+        total, so_far = aligned_empty(flat.shape, flat.dtype), flat
+        if self._hosts % 2:
+            # The first hop neither sends this block nor adds to it.
+            middle = (self._host + self._hosts // 2) % self._hosts
+            total[bounds[middle] : bounds[middle + 1]] = flat[bounds[middle] : bounds[middle + 1]]
+        for distance, count in self._hops:
+            sums, own = (self._blocks(each, bounds, 0, count) for each in (total, so_far))
+            complete(
+                self._link(distance).sending(self._blocks(so_far, bounds, distance, count)),
+                self._link(-distance).receiving(sums, plus=own),
+                spin_s=spin_s,
+            )
+            so_far = total
+        self._spread(total, bounds, spin_s)
+        return total
 
     def gather_arrays(self, rows: Array) -> Array:
         sizes = np.empty((self._hosts, 2), np.int64)
@@ -71,19 +87,8 @@ class Network(Transport):
 
     def _start(self, bucket: Array) -> list[Array]:
         # No spinning, since the backward pass needs the core.
-        self._under_way.put(self._background.submit(self._sum_in_place, _copy_of(bucket), 0))
+        self._under_way.put(self._background.submit(self.sum_arrays, bucket, 0))
         return []
-
-    def _sum_in_place(self, flat: Array, spin_s: float = SPIN_S) -> Array:
-        bounds = [len(flat) * n // self._hosts for n in range(self._hosts + 1)]
-        for distance, count in self._hops:
-            complete(
-                self._link(distance).sending(self._blocks(flat, bounds, distance, count)),
-                self._link(-distance).receiving(self._blocks(flat, bounds, 0, count), adds=True),
-                spin_s=spin_s,
-            )
-        self._spread(flat, bounds, spin_s)
-        return flat
 
     def _spread(self, whole: Array, bounds: Sequence[int], spin_s: float = SPIN_S) -> None:
         """From each host's own block to all of them."""
@@ -102,10 +107,3 @@ class Network(Transport):
         first = (self._host + skip) % self._hosts
         last, around = min(first + count, self._hosts), max(0, first + count - self._hosts)
         return [whole[bounds[first] : bounds[last]], whole[: bounds[around]]]
-
-
-def _copy_of(flat: Array) -> Array:
-    """TensorFlow may still need what it lends, and takes an aligned result without a copy."""
-    copy = aligned_empty(flat.shape, flat.dtype)
-    copy[...] = flat
-    return copy

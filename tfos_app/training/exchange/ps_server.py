@@ -15,6 +15,7 @@ from tfos_app.models.keras_internals import require_attributes
 from tfos_app.models.state import ModelState
 from tfos_app.training.exchange import ps_placement as placement
 from tfos_app.training.exchange import rpc
+from tfos_app.training.exchange.applying import applier
 from tfos_app.training.exchange.mailbox import Address, Mailbox
 from tfos_app.training.exchange.shared_memory import may_share
 from tfos_app.training.step.updates import Packed, Update, in_buckets
@@ -53,7 +54,7 @@ def serve(
     guarded = _guard(runtime.cluster.worker_count, updates)
     touched: set[int] = set()
     for index, part in placement.place(updates, runtime.cluster.ps)[runtime.node.index].items():
-        push = guarded(partial(_push, part, part.applier(xla)))
+        push = guarded(partial(_push, part, applier(part, xla)))
         # The trace shows which of the optimizer's variables go with this ps's weights.
         touched.update(map(id, server.register(f"push{index}", push, part.signature()).variables))
         server.register(f"pull{index}", partial(placement.read, placement.returned(part)))

@@ -32,9 +32,13 @@ class Region:
     @classmethod
     def create(cls, size: int) -> "Region":
         region = cls(os.getpid(), os.memfd_create(_NAME), secrets.token_bytes(_TOKEN_BYTES))
-        os.ftruncate(region.descriptor, _TOKEN_BYTES + size)
+        region.resize(size)
         os.write(region.descriptor, region.token)
         return region
+
+    def resize(self, size: int) -> None:
+        """By its owner. It shows in what is attached later."""
+        os.ftruncate(self.descriptor, _TOKEN_BYTES + size)
 
     def path_of(self, descriptor: int) -> str:
         """Where another of the owner's descriptors can be opened."""
@@ -69,6 +73,10 @@ class SharedMemory(Transport):
 
     def gather(self, rows: Any) -> Any:
         return as_rows_like(kernel.operation(kernel.GATHER, rows, self._group), rows)
+
+    def barrier(self) -> None:
+        """In Python, at the same place among the sums and gathers on every worker."""
+        kernel.load().tfos_barrier(ctypes.byref(self._group))
 
     def _take_waits(self) -> float:
         seconds, self._group.waited_s = self._group.waited_s, 0.0

@@ -29,6 +29,9 @@ class RowExchange:
 
     fetches_ahead = False
 
+    def in_graph(self, take: Callable[..., list[Array]], ids: Sequence[Any], dtypes: Any) -> Any:
+        return tf.numpy_function(waiting(take), ids, dtypes)
+
     def take(self, lookups: Sequence[Lookup], upcoming: Sequence[Lookup]) -> list[Array]:
         return hollow.take(lookups)
 
@@ -101,7 +104,7 @@ def fetched(
         lookups = [(site.table, own, site.seed) for site, own in zip(cycle(sites), given)]
         return exchange.take(lookups[:count], lookups[count:])
 
-    found = tf.nest.flatten(tf.numpy_function(waiting(take), ids, [tf.float32] * count))
+    found = tf.nest.flatten(exchange.in_graph(take, ids, [tf.float32] * count))
     return [
         (own, tf.ensure_shape(rows, [None, site.table.shape[1]]))
         for site, own, rows in zip(sites, ids, found, strict=False)

@@ -73,11 +73,12 @@ class StepLoop:
         slicers = {name: slicer(rows) for name, rows in block.items()}
 
         def batch(n: Any) -> Columns:
-            start, end = starts[n], ends[n]
+            start, end = tf.gather(starts, n), tf.gather(ends, n)  # indexing is five operations
             return {name: rows(start, end) for name, rows in slicers.items()}
 
         def body(n: Any, _: Any) -> tuple[Any, Any]:
-            logs = self._step(batch(n), shares[n], lambda: batch(tf.minimum(n + 1, count - 1)))
+            share = tf.gather(shares, n)
+            logs = self._step(batch(n), share, lambda: batch(tf.minimum(n + 1, count - 1)))
             return n + 1, tf.stack(logs) if self._log_names else tf.zeros([0])
 
         count, start = tf.size(starts), (0, tf.zeros([len(self._log_names)]))

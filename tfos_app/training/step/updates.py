@@ -106,9 +106,6 @@ class Update:
                 self.optimizer, [gradients.get(id(v)) for v in variables], variables
             )
 
-    def applier(self, xla: bool) -> Callable[[Packed], None]:
-        return compiled(self.apply) if xla and self.variables else self.apply
-
 
 def has_stock_apply(optimizer: Any) -> bool:
     return type(optimizer).apply is keras.optimizers.Optimizer.apply
