@@ -9,6 +9,9 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from itertools import chain, product
+from operator import itemgetter
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -22,6 +25,7 @@ from tfos_app.cluster import channel
 from tfos_app.cluster.node.feeder import PeerLost
 from tfos_app.cluster.topology import workers_of
 from tfos_app.spec import Cluster
+from tfos_app.training.embeddings.neighbours import NeighbouringOwners
 from tfos_app.training.exchange import kernel, rpc
 from tfos_app.training.exchange.links import Link, complete
 from tfos_app.training.exchange.network import Network, hops, neighbours
@@ -37,6 +41,37 @@ def test_the_kernel_equals_numpy(tmp_path, sanitized):
         library, env = with_sanitizers(kernel.SOURCE, tmp_path)
     done = run(sys.executable, "-m", "tests.kernel_check", library, cwd=ROOT, env=env)
     assert "equal to NumPy" in done
+
+
+@given(st.integers(2, 4), st.lists(st.sampled_from([0, 1, 7, 5000, 70_000]), max_size=6))
+def test_neighbours_get_their_own_answers_at_any_size(workers, sizes):
+    meeting, regions, told = threading.Barrier(workers, timeout=20), [None] * workers, []
+
+    def work(rank):
+        def gather(own):
+            regions[rank] = own
+            meeting.wait()
+            return regions
+
+        def answer(asker, method, values):
+            if method == "note":
+                told.append((rank, asker, values.sum()))
+            return values * (rank + 1) + asker
+
+        owner = SimpleNamespace(index=rank, owners=workers, answer=answer)
+        owners = NeighbouringOwners(owner, meeting.wait, SimpleNamespace(gather=gather))
+        for size in sizes:
+            given = [np.arange(size * ((rank + n) % 3))[:: 1 + n % 2] for n in range(workers)]
+            for n, found in enumerate(owners.ask("scale", [(each,) for each in given])):
+                assert np.array_equal(found, given[n] * (n + 1) + rank)
+        owners.tell("note", [(np.full((2, 1), 10 * rank + n),) for n in range(workers)])
+        return len(told)
+
+    assert on_each(work, range(workers)) == [workers**2] * workers
+    pairs = product(range(workers), repeat=2)
+    assert sorted(told, key=itemgetter(0)) == [(n, r, 2 * (10 * r + n)) for n, r in pairs]
+    for region in chain(*regions):
+        os.close(region.descriptor)
 
 
 def linked():

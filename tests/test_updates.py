@@ -11,7 +11,7 @@ from keras import optimizers
 
 from tfos_app.training.exchange import kernel, ps_placement, ps_server
 from tfos_app.training.exchange.applying import applier
-from tfos_app.training.step.updates import Update, intercepting
+from tfos_app.training.step.updates import Update, compiled, intercepting
 
 
 def update_of(optimizer, *variables):
@@ -97,6 +97,12 @@ def test_the_kernel_updates_as_keras_does_or_leaves_it_to_keras(make, is_native)
     assert natives == 3 * is_native
     for one, other in zip(found, expected, strict=True):
         np.testing.assert_allclose(one, other, 1e-5, 1e-6)
+
+
+def test_an_update_inside_a_compiled_function_is_left_to_keras():
+    update = update_of(optimizers.SGD(0.5), weight(2))
+    compiled(applier(update, xla=False))([tf.ones(2)])
+    assert update.dense[0].numpy().tolist() == [-0.5, -0.5]
 
 
 def test_a_constraint_keeps_updates_apart():

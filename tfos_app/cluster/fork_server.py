@@ -22,6 +22,7 @@ import socket
 import sys
 import time
 import traceback
+import zipimport
 from typing import NoReturn
 
 import numpy as np
@@ -130,10 +131,11 @@ def _reopen_streams() -> None:
 
 
 def _imported_files() -> dict[str, int | None]:
-    """With their times of change."""
+    """With their times of change. Archives on the path count, as forks do not read them again."""
     spaces = (getattr(module, "__dict__", {}) for module in [*sys.modules.values()])
     found: dict[str, int | None] = {}
-    for path in filter(None, (space.get("__file__") for space in spaces)):
+    archives = filter(os.path.isfile, sys.path)
+    for path in filter(None, [*archives, *(space.get("__file__") for space in spaces)]):
         found[path] = None
         with contextlib.suppress(OSError):
             found[path] = os.stat(path).st_mtime_ns
@@ -144,6 +146,10 @@ def main(listener: str, session: str, preload: str) -> None:
     watched = psutil.Process(int(session))
     import_tensorflow()
     pkgutil.resolve_name(preload)()
+    # Invalidating one would read its archive again, and Spark puts a large jar on the path.
+    for entry, finder in [*sys.path_importer_cache.items()]:
+        if isinstance(finder, zipimport.zipimporter):
+            del sys.path_importer_cache[entry]
     ForkServer(socket.socket(fileno=int(listener)), watched).run()
     os._exit(0)  # unloading TensorFlow takes a second
 

@@ -7,7 +7,8 @@
  * - Each open file, and each other call, has a socket of its own, which reaches the helper through
  *   `control`, together with the stores' settings.
  * - On such a socket a request and its reply take turns. Each is a Header and then its bytes.
- * - The reply to a read may hold more than was asked for. Later reads take the rest, or drop it.
+ * - A file that is read also has a window: memory that both map, and that the helper writes only
+ *   while a read awaits its reply. It puts a megabyte or two there, which later reads take too.
  * - Nothing here has a timer, since the helper puts a deadline on every call to a store.
  *
  * It is handed the one function of TensorFlow that it calls, so it links to no release of it.
@@ -21,6 +22,7 @@
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -32,8 +34,8 @@ enum {
     SETTLE,
 };
 /* TensorFlow's codes. */
-enum { OK = 0, FAILED_PRECONDITION = 9, OUT_OF_RANGE = 11, INTERNAL = 13 };
-enum { LARGEST_APPEND = 4 << 20 };
+enum { OK = 0, RESOURCE_EXHAUSTED = 8, FAILED_PRECONDITION = 9, OUT_OF_RANGE = 11, INTERNAL = 13 };
+enum { LARGEST_APPEND = 4 << 20, WINDOW_BYTES = 2 << 20 };
 
 typedef struct {
     int64_t code; /* the operation, or in a reply the status */
@@ -46,7 +48,8 @@ typedef struct {
     pid_t process; /* a fork must not speak on its parent's socket */
     char *path;
     pthread_mutex_t lock;
-    uint64_t position, pending; /* the bytes of the last reply that are still on the socket */
+    char *window;
+    uint64_t start, end; /* the part of the file that the window holds */
 } File;
 
 typedef struct { File *file; } Handle;
@@ -109,25 +112,28 @@ static bool start_helper(void) {
     return has_started;
 }
 
-static bool hand_over(int socket) {
-    union { struct cmsghdr header; char space[CMSG_SPACE(sizeof(int))]; } rights = {0};
+/* `window` is -1 if there is none. */
+static bool hand_over(int socket, int window) {
+    int descriptors[] = {socket, window};
+    size_t bytes = window < 0 ? sizeof(int) : sizeof descriptors;
+    union { struct cmsghdr header; char space[CMSG_SPACE(sizeof descriptors)]; } rights = {0};
     struct iovec body = {settings, settings_bytes};
     struct msghdr message = {.msg_iov = &body, .msg_iovlen = 1};
     message.msg_control = &rights;
-    message.msg_controllen = sizeof rights;
+    message.msg_controllen = CMSG_SPACE(bytes);
     rights.header.cmsg_level = SOL_SOCKET;
     rights.header.cmsg_type = SCM_RIGHTS;
-    rights.header.cmsg_len = CMSG_LEN(sizeof(int));
-    memcpy(CMSG_DATA(&rights.header), &socket, sizeof socket);
+    rights.header.cmsg_len = CMSG_LEN(bytes);
+    memcpy(CMSG_DATA(&rights.header), descriptors, bytes);
     return control >= 0 && TEMP_FAILURE_RETRY(sendmsg(control, &message, MSG_NOSIGNAL)) >= 0;
 }
 
 /* A socket to the helper, or -1, on which the first request then fails. */
-static int connect_helper(void) {
+static int connect_helper(int window) {
     int ends[2];
     if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends)) return -1;
     pthread_mutex_lock(&starting);
-    bool is_there = hand_over(ends[1]) || (start_helper() && hand_over(ends[1]));
+    bool is_there = hand_over(ends[1], window) || (start_helper() && hand_over(ends[1], window));
     pthread_mutex_unlock(&starting);
     close(ends[1]);
     if (!is_there) close(ends[0]);
@@ -163,7 +169,7 @@ static bool ask(int socket, Header *header, const void *data, Status *status) {
 }
 
 static bool ask_once(Header *header, const char *path, char **content, Status *status) {
-    int socket = connect_helper();
+    int socket = connect_helper(-1);
     if (!header->bytes) header->bytes = (int64_t)strlen(path);
     bool is_ok = ask(socket, header, path, status);
     if (is_ok && content && !(*content = content_of(socket, header))) is_ok = lose(socket, status);
@@ -183,14 +189,36 @@ static bool ask_writer(const Handle *handle, Header *header, const void *data, S
     return is_ok;
 }
 
+/* Its descriptor, or -1. */
+static int make_window(File *file) {
+    int window = memfd_create("tfos-window", MFD_CLOEXEC);
+    bool is_sized = window >= 0 && !ftruncate(window, WINDOW_BYTES);
+    void *memory = is_sized ? mmap(NULL, WINDOW_BYTES, PROT_READ, MAP_SHARED, window, 0) : MAP_FAILED;
+    if (memory == MAP_FAILED) return close(window), -1;
+    file->window = memory;
+    return window;
+}
+
+static void disconnect(File *file) {
+    close(file->socket);
+    if (file->window) munmap(file->window, WINDOW_BYTES);
+}
+
 static bool connect_file(int operation, char *path, File *file, Status *status) {
-    *file = (File){connect_helper(), getpid(), path, PTHREAD_MUTEX_INITIALIZER, 0, 0};
+    *file = (File){-1, getpid(), path, PTHREAD_MUTEX_INITIALIZER, NULL, 0, 0};
+    int window = operation == OPEN_TO_READ ? make_window(file) : -1;
+    if (operation == OPEN_TO_READ && window < 0) {
+        report(status, RESOURCE_EXHAUSTED, "Too many files are open, or memory has run out.");
+        return false;
+    }
+    file->socket = connect_helper(window);
+    if (window >= 0) close(window);
     Header header = {.code = operation, .bytes = (int64_t)strlen(path)};
     return ask(file->socket, &header, path, status) || (shutdown(file->socket, SHUT_RDWR), false);
 }
 
 static void release(Handle *handle) {
-    close(handle->file->socket);
+    disconnect(handle->file);
     free(handle->file->path);
     free(handle->file);
 }
@@ -202,27 +230,13 @@ static void open_file(int operation, const char *path, Handle *handle, Status *s
     else if (operation != OPEN_TO_READ) open_writers++;
 }
 
-static bool take(File *file, char *buffer, uint64_t count) {
-    file->position += count, file->pending -= count;
-    return receive_all(file->socket, buffer, count);
-}
-
-static bool skip(File *file, uint64_t count) {
-    char unwanted[1 << 14];
-    for (uint64_t part; count; count -= part)
-        if (!take(file, unwanted, part = least(count, sizeof unwanted))) return false;
-    return true;
-}
-
-/* Puts the bytes from `offset` on first on the socket. At the file's end, none is pending. */
-static bool move_to(File *file, uint64_t offset, uint64_t count, Status *status) {
-    bool is_pending = offset >= file->position && offset - file->position < file->pending;
-    if (!skip(file, is_pending ? offset - file->position : file->pending))
-        return lose(file->socket, status);
-    if (is_pending) return true;
-    Header header = {.code = READ, .first = (int64_t)offset, .second = (int64_t)count};
+/* Has the window hold the byte at `offset`, unless the file ends before it. */
+static bool move_to(File *file, uint64_t offset, Status *status) {
+    if (file->start <= offset && offset < file->end) return true;
+    Header header = {.code = READ, .first = (int64_t)offset};
+    file->start = file->end = offset;
     if (!ask(file->socket, &header, NULL, status)) return false;
-    file->position = offset, file->pending = (uint64_t)header.bytes;
+    file->end += least((uint64_t)header.first, WINDOW_BYTES);
     return true;
 }
 
@@ -232,14 +246,14 @@ static int64_t read_at(const Handle *handle, uint64_t offset, size_t count, char
     size_t done = 0;
     bool is_ok = true;
     if (file->process != getpid()) {
-        close(file->socket);
+        disconnect(file);
         is_ok = connect_file(OPEN_TO_READ, file->path, file, status);
     }
     pthread_mutex_lock(&file->lock);
-    while (is_ok && done < count && (is_ok = move_to(file, offset + done, count - done, status))) {
-        uint64_t part = least(file->pending, count - done);
+    while (is_ok && done < count && (is_ok = move_to(file, offset + done, status))) {
+        uint64_t part = least(file->end - (offset + done), count - done);
         if (!part) break;
-        is_ok = take(file, buffer + done, part) || lose(file->socket, status);
+        memcpy(buffer + done, file->window + (offset + done - file->start), part);
         done += part;
     }
     pthread_mutex_unlock(&file->lock);

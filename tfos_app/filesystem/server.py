@@ -3,6 +3,8 @@
 import contextlib
 import ctypes
 import enum
+import errno
+import mmap
 import os
 import pickle
 import signal
@@ -27,7 +29,6 @@ Operation = enum.IntEnum(
 )
 _HEADER = struct.Struct("4q")
 _MOST_SETTINGS_BYTES = 1 << 18
-_SOCKET_BYTES = 4 << 20
 _THREAD = "tfos-file"
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 _CHANGES: dict[int, Callable[..., None]] = {
@@ -42,7 +43,7 @@ _CHANGES: dict[int, Callable[..., None]] = {
 
 _MOVES = (Operation.RENAME, Operation.DELETE_FILE, Operation.DELETE_TREE)
 
-Reply = tuple[int, int, bytes | memoryview]
+Reply = tuple[int, int, bytes]
 _NOTHING: Reply = (0, 0, b"")
 
 
@@ -57,10 +58,10 @@ def main(scratch: str) -> None:
         ctypes.CDLL(None).mallopt(setting, 32 << 20)
     control = socket.socket(fileno=0)
     with tempfile.TemporaryDirectory(prefix="tfos-files-", dir=scratch or None) as folder:
-        while (received := socket.recv_fds(control, _MOST_SETTINGS_BYTES, 1))[0]:
+        while (received := socket.recv_fds(control, _MOST_SETTINGS_BYTES, 2))[0]:
             settings.adopt(pickle.loads(received[0]))
-            for descriptor in received[1]:
-                connection = _Connection(socket.socket(fileno=descriptor), Path(folder).resolve())
+            if received[1]:
+                connection = _Connection(Path(folder).resolve(), *received[1])
                 threading.Thread(target=connection.serve, name=_THREAD).start()
         for thread in threading.enumerate():
             if thread.name == _THREAD:
@@ -69,10 +70,10 @@ def main(scratch: str) -> None:
 
 
 class _Connection:
-    def __init__(self, connection: socket.socket, folder: Path) -> None:
-        self._folder = folder
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BYTES)
-        self._socket, self._requests = connection, connection.makefile("rb")
+    def __init__(self, folder: Path, descriptor: int, window: int | None = None) -> None:
+        self._folder, self._window = folder, window
+        self._socket = socket.socket(fileno=descriptor)
+        self._requests = self._socket.makefile("rb")
         self._reader: Reader | None = None
         self._writer: writers.Writer | None = None
 
@@ -98,13 +99,14 @@ class _Connection:
 
     def _do(self, operation: int, first: int, second: int, data: bytes) -> Reply:
         if self._reader:
-            return 0, 0, self._reader.read(first, second)
+            return self._reader.read(first), 0, b""
         if self._writer:
             return self._write(self._writer, operation, data, is_unheard=bool(first))
         names = os.fsdecode(data).split("\0")
         match operation:
             case Operation.OPEN_TO_READ:
-                self._reader = Reader(writers.stored(folders.resolved(*names)))
+                window = self._mapped_window()
+                self._reader = Reader(writers.stored(folders.resolved(*names)), window)
             case Operation.OPEN_TO_WRITE | Operation.OPEN_TO_APPEND:
                 appends = operation == Operation.OPEN_TO_APPEND
                 self._writer = writers.Writer(folders.resolved(*names), appends, self._folder)
@@ -123,6 +125,12 @@ class _Connection:
                 if operation in _MOVES:
                     writers.follow(source, *target)
         return _NOTHING
+
+    def _mapped_window(self) -> mmap.mmap:
+        if self._window is None:  # the kernel drops what a process has no descriptor left for
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+        with open(self._window, "r+b", 0) as file:
+            return mmap.mmap(file.fileno(), 0)
 
     def _write(
         self, writer: writers.Writer, operation: int, data: bytes, is_unheard: bool

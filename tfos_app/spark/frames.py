@@ -20,6 +20,7 @@ from tfos_app.data.formats.array_blocks import FIELD_PREFIX
 from tfos_app.data.selection import Selection
 from tfos_app.errors import SpecError
 from tfos_app.spark import internals
+from tfos_app.spark.session import is_data_frame
 
 _BATCH_BYTES = "spark.sql.execution.arrow.maxBytesPerBatch"
 _BATCH_ROWS = "spark.sql.execution.arrow.maxRecordsPerBatch"
@@ -249,6 +250,6 @@ def is_reached_by_tasks(data: Any, uri: str) -> bool:
     """`data` is a DataFrame or an RDD. On another host, a local path may be another file."""
     if not storage.is_local(uri):
         return True
-    if hasattr(data, "mapInArrow"):
+    if is_data_frame(data):
         return str(data.sparkSession.conf.get("spark.master", "")).startswith("local")
     return hasattr(data, "mapPartitions") and bool(data.context.master.startswith("local"))

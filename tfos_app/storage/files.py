@@ -148,6 +148,10 @@ class _Reader(_Stream):
         self._position = origin + offset
         return self._position
 
+    def read(self, size: int = -1) -> bytes:
+        """The client's own bytes, where the inherited method would copy them twice."""
+        return self.readall() if size < 0 else self._next(size)
+
     def readinto(self, buffer: "WriteableBuffer") -> int:
         view = memoryview(buffer).cast("B")
         data = self._next(len(view))

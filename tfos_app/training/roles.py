@@ -20,7 +20,7 @@ from tfos_app.runs.lease import check_held
 from tfos_app.system.pickling import dumps_with_source
 from tfos_app.training.checkpoints.manager import CheckpointManager, TrainState
 from tfos_app.training.checkpoints.tables import with_tables
-from tfos_app.training.exchange import ps_client, ps_server, rpc
+from tfos_app.training.exchange import in_graph, ps_client, ps_server, rpc
 from tfos_app.training.exchange.all_reduce import AllReduce
 from tfos_app.training.exchange.hosts import connect_workers
 from tfos_app.training.exchange.transport import Alone, Transport
@@ -38,6 +38,7 @@ def play_role(pickled_config: bytes, sync: bool, runtime: Runtime) -> object:
     if not has_started():
         tf.config.threading.set_inter_op_parallelism_threads(_pool_size(runtime))
         _take_own_cores(runtime)
+    in_graph.token()
     is_summing = sync and runtime.node.is_worker
     transport = connect_workers(runtime) if is_summing else Alone()
     setup = set_up(load_function(pickled_config), runtime, transport)

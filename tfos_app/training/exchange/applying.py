@@ -16,7 +16,7 @@ import tensorflow as tf
 from tfos_app.models.embeddings import loops
 from tfos_app.models.embeddings.rules import NoRule, Rule, rule_of
 from tfos_app.models.keras_internals import backend_variable, built_for, has_schedule, slot_of
-from tfos_app.models.tf_internals import note_use
+from tfos_app.models.tf_internals import is_under_xla, note_use
 from tfos_app.training.exchange import kernel
 from tfos_app.training.step.updates import Packed, Update, compiled, size_of
 
@@ -38,6 +38,9 @@ def applier(update: Update, xla: bool) -> Callable[[Packed], None]:
     rate_now = compiled(rate) if xla and has_schedule(optimizer) else rate
 
     def apply(packed: Packed) -> None:
+        if is_under_xla():  # in a function of the user's
+            update.apply(packed)
+            return
         step = rate_now(), tf.cast(optimizer.iterations, tf.int64)
         for flat, bucket in zip(packed, update.buckets, strict=False):
             offset = 0

@@ -28,10 +28,11 @@ def in_python(function: Callable[..., Any], inputs: Sequence[Any], dtypes: Any) 
 
 def _touch() -> Any:
     with tf.device("CPU:0"):
-        return _token().assign(0, read_value=False)
+        return token().assign(0, read_value=False)
 
 
 @cache
-def _token() -> Any:
+def token() -> Any:
+    """Best made before any trace, since TensorFlow repeats one that has made a variable."""
     with tf.init_scope(), tf.device("CPU:0"):
         return tf.Variable(0, dtype=tf.int64, trainable=False)
