@@ -41,8 +41,8 @@ def parts_of_a_step(block: dict[str, np.ndarray]) -> dict[str, Any]:
     return {
         "The first layer's two matrix products": bare_steps.loops(products, block),
         "The whole gradient, and the metrics": bare_steps.loops(gradient, block),
-        "The same, and Adam's update": bare_steps.loops(whole, block),
-        "The same, and the sum in shared memory": workers_loops(model, block),
+        "The same, and Keras's update for Adam": bare_steps.loops(whole, block),
+        "The gradient, with the kernel's sum and update": workers_loops(model, block),
     }
 
 

@@ -9,6 +9,7 @@ import sys
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -50,6 +51,10 @@ class Outcome:
     def steady_s(self) -> float:
         # The first epoch pays for tracing, compiling and loading, so the clock starts at its end.
         return self.clock[-1] - self.clock[0]
+
+    @property
+    def median_epoch_s(self) -> float | None:
+        return self.clock and median(b - a for a, b in pairwise(self.clock))
 
     @property
     def rows_per_s(self) -> float | None:
