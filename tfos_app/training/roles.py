@@ -38,10 +38,10 @@ def play_role(pickled_config: bytes, sync: bool, runtime: Runtime) -> object:
     if not has_started():
         tf.config.threading.set_inter_op_parallelism_threads(_pool_size(runtime))
         _take_own_cores(runtime)
-    in_graph.token()
     is_summing = sync and runtime.node.is_worker
     transport = connect_workers(runtime) if is_summing else Alone()
     setup = set_up(load_function(pickled_config), runtime, transport)
+    in_graph.token()  # not before the model, whose code may still configure TensorFlow
     tables, is_ps = setup.tables, runtime.node.role == "ps"
     server = rpc.Server(tables.owner.answer if tables.owner else None)
     with server.listening(runtime) if is_ps or tables.is_served_here else contextlib.nullcontext():
