@@ -56,7 +56,7 @@ UPDATES = Figure("updates/s", lambda outcome: outcome.updates_per_s)
 ROW_TIME = Figure(
     "µs/row", lambda outcome: outcome.rows_per_s and 1e6 / outcome.rows_per_s, decimals=2
 )
-EPOCH_TIME = Figure("median epoch (s)", lambda outcome: outcome.median_epoch_s, decimals=2)
+EPOCH_TIME = Figure("last epoch (s)", lambda outcome: outcome.last_epoch_s, decimals=2)
 CALL_TIME = Figure("whole call (s)", lambda outcome: outcome.call_s, decimals=1)
 FIRST_PASS = rate("first pass")
 NODE_MEMORY = Figure("node peak (MiB)", lambda outcome: outcome.peak_bytes["node"] / MIB)
@@ -232,14 +232,14 @@ DATA = Suite(
 
 TABLES = Suite(
     contenders=(
-        rival("fbgemm", "FBGEMM, one process", "fbgemm:measure", 4),
-        Contender("stock", "tfos-app, stock layers", "click_model:ours", 4),
-        Contender("keras", "one plain Keras process", "click_model:one_process", 2),
+        rival("fbgemm", "FBGEMM, one process", "fbgemm:measure", 3),
+        Contender("stock", "tfos-app, stock layers", "click_model:ours", 3),
+        Contender("keras", "one plain Keras process", "click_model:one_process", 3),
         Contender("async", "tfos-app, two ps", "click_model:asynchronous", 3),
-        Contender("dynamic", "tfos-app, DynamicEmbedding", "click_model:dynamic", 4),
-        Contender("tenfold", "tfos-app, ten times the rows", "click_model:tenfold", 4),
-        Contender("lazy", "tfos-app, LazyAdam", "click_model:lazy", 4),
-        Contender("lazy-tenfold", "tfos-app, LazyAdam, ten times", "click_model:lazy_tenfold", 4),
+        Contender("dynamic", "tfos-app, DynamicEmbedding", "click_model:dynamic", 3),
+        Contender("tenfold", "tfos-app, ten times the rows", "click_model:tenfold", 3),
+        Contender("lazy", "tfos-app, LazyAdam", "click_model:lazy", 3),
+        Contender("lazy-tenfold", "tfos-app, LazyAdam, ten times", "click_model:lazy_tenfold", 3),
     ),
     figures=(ROWS, EPOCH_TIME, AUC),
     ratios=(
@@ -247,7 +247,7 @@ TABLES = Suite(
         Ratio(ROWS, "stock", "keras", 10, title="Stock layers / one Keras process"),
         Ratio(ROWS, "async", "fbgemm", 0.5, title="Two ps / FBGEMM"),
         Ratio(ROWS, "dynamic", "stock", 0.7, title="Dynamic / stock"),
-        # The median leaves out the one full checkpoint, which the rates include.
+        # The last epoch is past the one full checkpoint, which the rates include.
         Ratio(EPOCH_TIME, "tenfold", "stock", at_most=1.2, title="Ten times the rows"),
         Ratio(EPOCH_TIME, "lazy-tenfold", "lazy", at_most=1.2, title="The same with LazyAdam"),
         Ratio(ROWS, "tenfold", "stock"),

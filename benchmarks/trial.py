@@ -9,7 +9,6 @@ import sys
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -53,8 +52,8 @@ class Outcome:
         return self.clock[-1] - self.clock[0]
 
     @property
-    def median_epoch_s(self) -> float | None:
-        return self.clock and median(b - a for a, b in pairwise(self.clock))
+    def last_epoch_s(self) -> float | None:
+        return self.clock and self.clock[-1] - self.clock[-2]
 
     @property
     def rows_per_s(self) -> float | None:
