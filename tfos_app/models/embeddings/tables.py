@@ -112,10 +112,11 @@ class Tables:
 
     def _divided(self, group: int, tables: Sequence[int], ids: Sequence[Array]) -> Divided:
         """A step pushes the keys that it has just taken, and they are not sorted out again."""
-        keys, (before, divided) = keys_of(tables, ids), self._last.get(group, (None, None))
-        if before is None or divided is None or not np.array_equal(keys, before):
-            divided = loops.distinct(keys, self.owners.count, self.specs[group].rows is None)
-            self._last[group] = keys, divided
+        keys, last = keys_of(tables, ids), self._last.get(group)
+        if last and np.array_equal(keys, last[0]):
+            return last[1]
+        divided = loops.distinct(keys, self.owners.count, self.specs[group].rows is None)
+        self._last[group] = keys, divided
         return divided
 
     def _evict(self) -> None:
