@@ -26,6 +26,7 @@ from tfos_app.cluster.node import __main__ as node_program
 from tfos_app.cluster.node import agent
 from tfos_app.cluster.node.client import ControllerClient
 from tfos_app.cluster.node.process import NodeConfig, NodeResources
+from tfos_app.cluster.node.runtime import Survivor
 from tfos_app.cluster.topology import nodes_of
 
 
@@ -40,6 +41,7 @@ class Client(ControllerClient):
     def end(self):
         self.ended.set()
         self._inbox.put(messages.Exit())
+        self._orders.put(messages.Exit())
         self._channel.close()
 
     def await_rows(self):
@@ -65,7 +67,7 @@ class NodeThread:
 
     def _run(self, node_config):
         with contextlib.suppress(Ended):
-            node_program.run_node(node_config, self._client)
+            node_program.run_node(node_config, self._client, Survivor())
 
     def output(self):
         return ()

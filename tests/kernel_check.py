@@ -6,7 +6,7 @@ Usage: python -m tests.kernel_check [LIBRARY]
 import mmap
 import os
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial, reduce
 from pathlib import Path
 
@@ -73,6 +73,16 @@ def check(workers, pool, random):
         for inner in ((2, 3), (2, 0), (500, 301)):
             parts = [random.integers(9, size=(n, *inner)).astype(dtype) for n in range(workers)]
             assert_all_get(np.concatenate(parts), gather_blocks(parts))
+    # The last one never comes.
+    waiting = [
+        pool.submit(tf.function(getattr(member, method), autograph=False), np.ones(9, "float32"))
+        for member, method in zip(members[:-1], ["sum", "gather"] * workers, strict=False)
+    ]
+    assert not wait(waiting, 0.5).done
+    for member, call in zip(members, waiting, strict=False):
+        member.interrupt()
+        with pytest.raises(tf.errors.OpError, match="PeerLost"):
+            call.result(60)
 
 
 def check_update(size, threads, random):

@@ -15,7 +15,7 @@ from tfos_app.cluster.controller.job import Job
 from tfos_app.cluster.controller.restarts import run_job
 from tfos_app.cluster.controller.server import Clock, Closed, ControllerServer, Event
 from tfos_app.cluster.launchers.base import Launch, Launcher
-from tfos_app.cluster.node.client import describe
+from tfos_app.cluster.node.client import PeerLost, describe
 from tfos_app.cluster.topology import nodes_of
 from tfos_app.runs.folder import RunFolder
 from tfos_app.system.host import HostFacts
@@ -32,6 +32,8 @@ class FakeNode:
         self.agent_is_frozen = self.is_frozen = self.is_busy = self.awaits_peers = False
         self.loads_in_s = self.caches_in_s = self.starts_in_s = 0
         self.told = []
+        self.earlier = None
+        """Itself in the last attempt, if its agent has stayed."""
         self._agent, self._client = Connection(self._to_agent), Connection(self._to_node)
 
     def start(self):
@@ -65,6 +67,11 @@ class FakeNode:
                 self.agent_says(messages.Cached({}), self.caches_in_s)
             case messages.DumpStacks():
                 self.agent_says(messages.Stacks(f"another thread\n\nmain thread of {self.name}"))
+            case messages.EndNode():
+                self.is_frozen = True
+                self.agent_says(messages.Exited(-9))
+            case messages.Rejoin(config, node):
+                self.launch.simulation.add(config, node, earlier=self)
             case messages.Stop():
                 self.agent_says(Closed())
 
@@ -74,6 +81,10 @@ class FakeNode:
             self.says(messages.Ready(), self.loads_in_s)
         elif isinstance(message, messages.Go):
             self._advance(self._script(self))
+        elif isinstance(message, messages.Interrupt) and not self.is_busy:
+            self.raises(PeerLost())
+        elif isinstance(message, messages.Rescue):
+            self.says(messages.Rescued())
 
     def _advance(self, steps):
         if (pause_s := next(steps, None)) is not None:
@@ -83,8 +94,9 @@ class FakeNode:
 class FakeLaunch(ControllerServer, Launch):
     """One attempt: both the launch, and the server through which the controller sees it."""
 
-    def __init__(self):
+    def __init__(self, simulation):
         super().__init__()
+        self.simulation, self.is_divisible = simulation, simulation.is_divisible
         self.now, self.computing_until_s, self.computes_steadily = 0.0, 0, True
         self.clock = Clock(lambda: self.now)
         self._due, self._numbers = [], itertools.count()
@@ -110,6 +122,12 @@ class FakeLaunch(ControllerServer, Launch):
     def why_absent(self, nodes):
         return f"Look for {nodes[0].name}"
 
+    def dismiss(self, nodes):
+        pass
+
+    def regroup(self, config, places):
+        self.simulation.start(config, staying=places.values())
+
     def close(self, wait_s):
         pass
 
@@ -120,6 +138,7 @@ class Simulation(Launcher):
     def __init__(self, run_dir):
         self._run_dir = run_dir
         self.nodes, self.sizes, self.slots = {}, [], 0
+        self.is_divisible = False
 
     def run(self, cluster, script, before=lambda node: None, max_restarts=0, **job):
         self._script, self._before = script, before
@@ -127,22 +146,27 @@ class Simulation(Launcher):
         return run_job(Job(b"", cluster, folder, max_restarts, **job), self, self._new_launch)
 
     def _new_launch(self):
-        self.launch = FakeLaunch()
+        self.launch = FakeLaunch(self)
         return self.launch
 
     def driver_addresses(self):
         return "127.0.0.1", "127.0.0.1"
 
-    def count_room(self):
+    def count_room(self, staying=()):
         return self.slots
 
-    def start(self, config):
+    def start(self, config, staying=()):
         self.launch.attempt = config.attempt
         self.sizes.append(config.cluster.workers)
         if self.slots:
             self.launch.room = self.count_room
         for node in nodes_of(config.cluster):
-            fake = self.nodes[node.name] = FakeNode(self.launch, node, self._script)
-            self._before(fake)
-            fake.start()
+            if node not in staying:
+                self.add(config, node)
         return self.launch
+
+    def add(self, config, node, earlier=None):
+        fake = self.nodes[node.name] = FakeNode(self.launch, node, self._script)
+        fake.earlier = earlier
+        self._before(fake)
+        fake.start()

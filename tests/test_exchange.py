@@ -22,7 +22,7 @@ from hypothesis import strategies as st
 
 from tests.commands import ROOT, run, with_sanitizers
 from tfos_app.cluster import channel
-from tfos_app.cluster.node.feeder import PeerLost
+from tfos_app.cluster.node.client import PeerLost
 from tfos_app.cluster.topology import workers_of
 from tfos_app.spec import Cluster
 from tfos_app.training.embeddings.neighbours import NeighbouringOwners

@@ -93,12 +93,11 @@ class Campaign(contextlib.AbstractContextManager):
         self._outcome = self._driver.submit(self._call)
         for number, fault in enumerate(faults):
             self._gate.await_chief()
-            doomed = self._fire(fault)
+            self._fire(fault)
             if number + 1 < len(faults):
-                # Not before, or the attempt that is ending could take the next fault too.
-                self._await_cause(fault, doomed, partial(self._arm, faults, due, number + 1))
+                self._await_cause(fault, partial(self._arm, faults, due, number + 1))
             else:
-                self._await_cause(fault, doomed, self._gate.release)
+                self._await_cause(fault, self._gate.release)
         assert self._driver.result(self._outcome) == self._undisturbed[ps], "the result differs"
         self._report(f"The run with those {len(faults)} faults ended bit-identical")
         assert not processes.nodes(root=self._driver.process.pid)
@@ -110,44 +109,47 @@ class Campaign(contextlib.AbstractContextManager):
     def _fire(self, fault):
         driver = self._driver
         driver.family()
-        doomed, self._seen = processes.nodes(root=driver.process.pid), len(driver.output)
+        self._nodes, self._seen = processes.nodes(root=driver.process.pid), len(driver.output)
         self._victims = self._victims_of(fault)
         assert self._victims and not any(map(processes.is_gone, self._victims))
         processes.send(self._victims, signal.SIGKILL if fault.action == "kill" else signal.SIGSTOP)
         hit = processes.is_gone if fault.action == "kill" else lambda p: p.status() == "stopped"
         processes.wait_until(lambda: all(map(hit, self._victims)), f"{fault} to fire")
-        # The others hang on until their agents are stopped. Released, a small job could finish
-        # without its executor's JVM, or without its driver between two rounds.
-        if fault.target in NODES:
-            self._gate.release()
-        return doomed
 
     def _victims_of(self, fault):
         if fault.target == "driver":
             return [self._driver.process]
         (node,) = processes.nodes(NODES.get(fault.target, "worker:1"), self._driver.process.pid)
+        self._hit = node
         if fault.target != "executor":
             return [node]
         executor = next(each for each in node.parents() if each.name() == "java")
         # A frozen host stops everything on it. A killed JVM leaves its children to notice.
         return [executor, *executor.children(recursive=True) * (fault.action == "freeze")]
 
-    def _await_cause(self, fault, doomed, arm_next):
-        processes.await_gone([node for node in doomed if node not in self._victims])
-        arm_next()
+    def _await_cause(self, fault, open_gate):
+        # Released too soon, a small job could finish without its executor's JVM, or without its
+        # driver between two rounds.
+        if fault.target == "driver":
+            processes.await_gone(self._nodes)
+        elif fault.target == "executor" and fault.action == "kill":
+            processes.await_gone([self._hit])
+        open_gate()
         if fault.target == "driver" and fault.action == "kill":
             processes.wait_until(lambda: not any(self._driver.scratch.iterdir()), "the caches")
             self._driver.__exit__()
             self._driver = self._new_driver()
             self._outcome = self._driver.submit(self._call)
             return self._report(f"{fault}: nothing left behind; called again")
-        if fault.action == "freeze" and fault.target not in NODES:
+        if fault.action == "freeze" and fault.target == "driver":
             processes.send(self._victims, signal.SIGCONT)
         cause = processes.wait_until(
             lambda: re.search("Root cause: (.*)\n", self._driver.output[self._seen :]), "a cause"
         )[1]
         assert re.match(fault.cause, cause), f"{fault} was reported as: {cause}"
-        processes.await_gone(doomed)
+        if fault.action == "freeze" and fault.target == "executor":
+            processes.send(self._victims, signal.SIGCONT)
+        processes.await_gone(self._nodes if fault.target == "driver" else [self._hit])
         return self._report(f"{fault}: {cause}")
 
     def _job(self, ps, shared_memory):

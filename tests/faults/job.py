@@ -21,9 +21,12 @@ class Gate:
     folder: Path
 
     def arm(self, moment, updates=0):
+        """It lets a waiting chief go on, and is for a later attempt than that one's."""
+        reached = self.folder / "reached"
+        spared = reached.read_text() if reached.exists() else ""
+        (self.folder / "arming").write_text(json.dumps([moment, updates, spared]))
         for name in ("reached", "fired"):
             (self.folder / name).unlink(missing_ok=True)
-        (self.folder / "arming").write_text(json.dumps([moment, updates]))
         (self.folder / "arming").rename(self.folder / "armed")
 
     def await_chief(self):
@@ -36,9 +39,12 @@ class Gate:
         if json.loads(os.environ["TF_CONFIG"])["task"] != {"type": "worker", "index": 0}:
             return
         armed = self.folder / "armed"
-        wanted, from_update = json.loads(armed.read_text()) if armed.exists() else (None, 0)
-        if wanted == moment and updates >= from_update:
-            armed.rename(self.folder / "reached")
+        wanted, from_update, spared = json.loads(armed.read_text() if armed.exists() else "[0,0,0]")
+        # Each attempt has other ports.
+        if wanted == moment and updates >= from_update and spared != os.environ["TF_CONFIG"]:
+            (self.folder / "reaching").write_text(os.environ["TF_CONFIG"])
+            armed.unlink()
+            (self.folder / "reaching").rename(self.folder / "reached")
         elif moment == "checkpoint":
             return
         # While a checkpoint is held up, training must not run on to its end.

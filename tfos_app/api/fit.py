@@ -108,8 +108,8 @@ def fit(
             `FeatureSpace` on all rows.
         per_worker: True accepts a step that is not the same on a worker's share of a batch as on
             the whole, such as one with negatives within the batch. Otherwise that is refused.
-        checkpoint_every_s: Seconds between checkpoints. One is also due after each epoch, and an
-            elastic run writes them as often as is cheap.
+        checkpoint_every_s: The most seconds between checkpoints. One is also due after each epoch.
+            A run that is elastic, or has a ps or divided tables, writes them as often as is cheap.
         keep_checkpoints: How many of the newest checkpoints stay.
         verbose: Whether to show a progress bar, and a line for each epoch.
         tensorboard: True, or a port: serves the run's curves while it runs.

@@ -27,7 +27,6 @@ from typing import NoReturn
 
 import numpy as np
 import psutil
-from setproctitle import getthreadtitle, setproctitle, setthreadtitle
 
 from tfos_app.cluster.node import __main__ as node_program
 from tfos_app.cluster.node.checks import import_tensorflow
@@ -104,9 +103,7 @@ class ForkServer:
                 os.dup2(stream, number)
             for stream in streams:
                 os.close(stream)
-            program = getthreadtitle()
-            setproctitle(" ".join(processes.module_command(node_program.__package__ or "", name)))
-            setthreadtitle(program)  # the name that `top` shows
+            node_program.show_name(name)
             _reopen_streams()
             for variable in _STARTED_WITH:
                 os.environ.pop(variable, None)

@@ -11,6 +11,8 @@ and its own. The invariants:
   may still use its servers.
 - Only the controller judges a node late. An agent's one deadline is for the controller's `Beat`,
   and an agent or node whose connection closes ends the node.
+- After a loss, each node that is left gets `Interrupt`, or its agent `EndNode`. Then the agent gets
+  `Stop`, or else `Rejoin`, and with that starts over at its hello.
 """
 
 from dataclasses import dataclass, field
@@ -106,6 +108,15 @@ class Go:
     datasets: dict[str, Any]
     source_types: Any = None
     """The Arrow schema of the first data set's source, if that declares one."""
+    memos: dict[str, bytes] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Memo:
+    """From a node, for the later attempts of this call. It replaces one of the same subject."""
+
+    subject: str
+    payload: bytes
 
 
 @dataclass(frozen=True)
@@ -237,3 +248,39 @@ class Stop:
 @dataclass(frozen=True)
 class Exit:
     """To a node that has returned, after a success: exit as any Python program does."""
+
+
+@dataclass(frozen=True)
+class Interruptible:
+    """From a node that from now on obeys `Interrupt`, and can then serve another attempt."""
+
+
+@dataclass(frozen=True)
+class Interrupt:
+    """To a node: stop waiting for peers, which ends its function with `Raised`."""
+
+
+@dataclass(frozen=True)
+class EndNode:
+    """To an agent: end the node, and keep its rows."""
+
+
+@dataclass(frozen=True)
+class Rescue:
+    """To one interrupted node: store the newest state that it holds, and answer with `Rescued`."""
+
+    memos: dict[str, bytes]
+
+
+@dataclass(frozen=True)
+class Rescued:
+    """Also if there was nothing to store."""
+
+
+@dataclass(frozen=True)
+class Rejoin:
+    """To an agent, and to its node if that stays too: take that place in the next attempt."""
+
+    config: AttemptConfig
+    node: Node
+    keeps_process: bool

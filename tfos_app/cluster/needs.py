@@ -28,6 +28,8 @@ class Needs:
     """An exit code is how it raises, and no sign of a crash."""
     ps_returns: bool = False
     """Its servers end by themselves, once they hear that the workers have."""
+    outlasts_losses: bool = False
+    """When a node is lost, the others' agents may stay for the next attempt, with their rows."""
     clean_exit: bool = True
     """After a success, its processes may flush files, run exit hooks and end their threads."""
     on_sigterm: Literal["die", "checkpoint", "forward"] = "die"
@@ -44,6 +46,7 @@ FIT = Needs(
     own_server=True,
     reports_progress=True,
     refuses_input=True,
+    outlasts_losses=True,
     clean_exit=False,
     on_sigterm="checkpoint",
 )

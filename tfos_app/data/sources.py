@@ -33,9 +33,11 @@ class Assignment:
     keep: bool = False
     """Whether to put its rows on the run's store, for a restart."""
     kept: Dataset | None = None
-    """If an earlier attempt has done that."""
+    """If the rows are to be had from an earlier attempt: on the store, or on survivors' disks."""
+    uses_own: bool = False
+    """Whether this node is such a survivor."""
     kept_in: list[str] | None = None
-    """If that attempt had another size: the folders whose rows this worker passes on."""
+    """If that attempt had another size: the folders whose rows this worker passes on too."""
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,16 @@
 """Building the model with its preprocessing layers fitted, by merging what each worker counts."""
 
+import itertools
+import pickle
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from functools import reduce
+from typing import Any, TypeVar, cast
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from tfos_app.cluster.node.runtime import Runtime
 from tfos_app.data.columns import Batch, require_columns
 from tfos_app.errors import SpecError
 from tfos_app.models import keras_internals, vocabularies
@@ -24,13 +26,29 @@ from tfos_app.training.checkpoints import program
 from tfos_app.training.initial_weights import InitialWeights
 from tfos_app.training.preparation import Preparation
 
-Gather = Callable[[Any], list[Any]]
-
+T = TypeVar("T")
 _ROWS_PER_BATCH = 1024
 
 
 class _Reached(BaseException):
     """Ends a forward pass at a layer. Not an Exception, which Keras would rewrite."""
+
+
+class _Merging:
+    """Merges what the nodes have counted. After a restart, the earlier result spares them that."""
+
+    def __init__(self, rows: Preparation) -> None:
+        self.runtime, self._rows = rows.runtime, rows.shard.dataset
+        self._numbers = itertools.count()
+
+    def merged(self, count: Callable[[], T], merge: Callable[[list[T]], T]) -> T:
+        subject = f"adapt {next(self._numbers)} {self._rows.rows} {self._rows.key_sum}"
+        if subject in self.runtime.memos:
+            return cast(T, pickle.loads(self.runtime.memos[subject]))
+        result = merge(self.runtime.controller.gather(count(), everyone=True))
+        if self.runtime.node.is_chief:
+            self.runtime.controller.remember(subject, result)
+        return result
 
 
 def build_adapted(
@@ -42,11 +60,11 @@ def build_adapted(
     as a draft, which only has to bring the rows to its lookup layers.
     """
     config, controller = rows.config, rows.runtime.controller
-    restore_names = keras_internals.name_counters()
+    restore_names, merging = keras_internals.name_counters(), _Merging(rows)
 
     def build(early: Mapping[str, Vocabulary]) -> tuple[Any, BatchSource]:
         keras.utils.set_random_seed(config.seed)
-        model = builder.build(_adapting_spaces(rows, initial), early)
+        model = builder.build(_adapting_spaces(rows, merging, initial), early)
         controller.note_progress()
         inputs = Inputs(model, config.uses, config.class_weight)
         # Batch hooks would draw from the random generators that `augment` is using.
@@ -58,16 +76,18 @@ def build_adapted(
     model, source = build({})
     _check_names(model, config.adapt)
     if unsized := building.unsized_lookups(model):
-        early = _adapt(model, source, initial, unsized)
+        early = _adapt(model, source, merging, initial, unsized)
         del model, source
         restore_names()
         model, source = build(early)
     given = program.given_vocabularies(model) if rows.runtime.node.is_chief else []
-    _adapt(model, source, initial, {})
+    _adapt(model, source, merging, initial, {})
     return model, source, given
 
 
-def _adapting_spaces(rows: Preparation, initial: InitialWeights | None) -> Callable[[Any], None]:
+def _adapting_spaces(
+    rows: Preparation, merging: _Merging, initial: InitialWeights | None
+) -> Callable[[Any], None]:
     """What fits a `FeatureSpace`'s vocabularies and bins, each on the column of its feature."""
     which, uses = rows.config.adapt, rows.config.uses
     stored = initial.spaces() if initial else None
@@ -90,13 +110,17 @@ def _adapting_spaces(rows: Preparation, initial: InitialWeights | None) -> Calla
                 if not which:
                     raise SpecError(f"the FeatureSpace has not seen {name!r}. Pass adapt=True.")
                 require_columns([name], list(columns), "x")
-                _fit(layer, batches(columns[name], feature.dtype), earlier, rows.runtime)
+                _fit(layer, batches(columns[name], feature.dtype), earlier, merging)
 
     return fit_space
 
 
 def _adapt(
-    model: Any, source: BatchSource, initial: InitialWeights | None, unsized: Mapping[str, Any]
+    model: Any,
+    source: BatchSource,
+    merging: _Merging,
+    initial: InitialWeights | None,
+    unsized: Mapping[str, Any],
 ) -> dict[str, Vocabulary]:
     """Layers go in the forward pass's order, as one may feed another.
 
@@ -123,7 +147,7 @@ def _adapt(
     while pending and (not unsized or any(index_lookup(n) in unsized.values() for n in pending)):
         layer = reach(rows.plain_sample)[0]
         batches = (reach(batch)[1] for batch in plain_batches(rows, _ROWS_PER_BATCH))
-        _fit(layer, batches, earlier.get(id(layer)), rows.runtime)
+        _fit(layer, batches, earlier.get(id(layer)), merging)
         pending.remove(layer)
         if vocabularies.is_lacking(layer):
             raise SpecError(f"the layer {layer.name!r} found no token in the training data")
@@ -190,10 +214,11 @@ def _first_reached(model: Any, layers: Sequence[Any], x: Any) -> tuple[Any, Any]
     raise SpecError(f"the model's forward pass does not reach {layers[0].name!r}, to adapt it")
 
 
-def _fit(layer: Any, batches: Iterator[Any], earlier: Vocabulary | None, runtime: Runtime) -> None:
+def _fit(layer: Any, batches: Iterator[Any], earlier: Vocabulary | None, merging: _Merging) -> None:
+    runtime = merging.runtime
     fit = _fit_bins if isinstance(layer, keras.layers.Discretization) else _fit_vocabulary
     fit = _fit_moments if isinstance(layer, keras.layers.Normalization) else fit
-    fit(layer, batches, lambda value: runtime.controller.gather(value, everyone=True))
+    fit(layer, batches, merging)
     layer.finalize_state()
     if earlier and (left_out := vocabularies.grow(layer, earlier)) and runtime.node.is_chief:
         runtime.controller.warn(
@@ -201,7 +226,7 @@ def _fit(layer: Any, batches: Iterator[Any], earlier: Vocabulary | None, runtime
         )
 
 
-def _fit_moments(layer: Any, batches: Iterator[Any], gather: Gather) -> None:
+def _fit_moments(layer: Any, batches: Iterator[Any], merging: _Merging) -> None:
     def moments(batch: Any) -> tuple[int, Any, Any]:
         values, axes = np.asarray(_flat(batch), np.float64), keras_internals.reduced_axes(layer)
         if not values.size:
@@ -209,7 +234,7 @@ def _fit_moments(layer: Any, batches: Iterator[Any], gather: Gather) -> None:
         mean = values.mean(axes)
         return values.size // mean.size, mean, values.var(axes)
 
-    _, mean, variance = _pooled(gather(_pooled(map(moments, batches))))
+    _, mean, variance = merging.merged(lambda: _pooled(map(moments, batches)), _pooled)
     layer.adapt_mean.assign(mean)
     layer.adapt_variance.assign(variance)
 
@@ -230,29 +255,46 @@ def _pooled(parts: Iterable[tuple[int, Any, Any]]) -> tuple[int, Any, Any]:
     return count, mean, variance
 
 
-def _fit_bins(layer: Any, batches: Iterator[Any], gather: Gather) -> None:
-    for batch in batches:
-        layer.update_state(_flat(batch))
-    summaries = [summary for summary in gather(layer.summary) if summary.size]
-    layer.summary = summaries[0]
-    for summary in summaries[1:]:
-        layer.summary = keras_internals.merge_bin_summaries(layer.summary, summary, layer.epsilon)
+def _fit_bins(layer: Any, batches: Iterator[Any], merging: _Merging) -> None:
+    def count() -> Any:
+        for batch in batches:
+            layer.update_state(_flat(batch))
+        return layer.summary
+
+    def merge(one: Any, other: Any) -> Any:
+        return keras_internals.merge_bin_summaries(one, other, layer.epsilon)
+
+    layer.summary = merging.merged(count, lambda parts: reduce(merge, filter(np.size, parts)))
 
 
-def _fit_vocabulary(layer: Any, batches: Iterator[Any], gather: Gather) -> None:
+def _fit_vocabulary(layer: Any, batches: Iterator[Any], merging: _Merging) -> None:
     lookup = index_lookup(layer)
     keras_internals.allow_another_size(layer)
-    for batch in batches:
-        layer.update_state(batch)
-    _merge_counts(lookup.token_counts, gather)
-    if lookup.output_mode == "tf_idf":
-        _merge_counts(lookup.token_document_counts, gather)
-        lookup.num_documents.assign(sum(gather(int(lookup.num_documents.numpy()))))
+    is_idf = lookup.output_mode == "tf_idf"
+    tables = [lookup.token_counts, *([lookup.token_document_counts] if is_idf else [])]
+
+    def count() -> tuple[list[Counter[Any]], int]:
+        for batch in batches:
+            layer.update_state(batch)
+        return [*map(_counts_in, tables)], int(lookup.num_documents.numpy()) if is_idf else 0
+
+    totals, documents = merging.merged(count, _added_up)
+    for table, total in zip(tables, totals, strict=True):
+        table.insert(
+            tf.constant([*total], table.key_dtype), tf.constant([*total.values()], tf.int64)
+        )
+    if is_idf:
+        lookup.num_documents.assign(documents)
 
 
-def _merge_counts(table: Any, gather: Gather) -> None:
+def _counts_in(table: Any) -> Counter[Any]:
     tokens, counts = (part.numpy().tolist() for part in table.export())
-    total: Counter[Any] = Counter()
-    for counted in gather(dict(zip(tokens, counts, strict=True))):
-        total.update(counted)
-    table.insert(tf.constant([*total], table.key_dtype), tf.constant([*total.values()], tf.int64))
+    return Counter(dict(zip(tokens, counts, strict=True)))
+
+
+def _added_up(parts: Sequence[tuple[list[Counter[Any]], int]]) -> tuple[list[Counter[Any]], int]:
+    totals = [Counter[Any]() for _ in parts[0][0]]
+    for counted, _ in parts:
+        for total, own in zip(totals, counted, strict=True):
+            total.update(own)
+    return totals, sum(documents for _, documents in parts)

@@ -73,7 +73,10 @@ class Callbacks:
         for key, (callback, names) in self._stateful().items():
             if callback in self.hooks.callbacks:
                 require_attributes(callback, *names)
-            vars(callback).update((saved or {}).get(key, {}))
+            vars(callback).update(own := (saved or {}).get(key, {}))
+            if own.get("best_weights"):
+                # A checkpoint holds a scalar weight, such as Normalization's count, as a number.
+                callback.best_weights = [*map(np.asarray, own["best_weights"])]
 
     def begin_epoch(self, epoch: int, again: bool) -> None:
         """`again` is for an epoch that was interrupted, which a callback must not count twice."""

@@ -61,6 +61,18 @@ def is_users(code: Any) -> bool:
     return _may_be_users(_package_of(code))
 
 
+def forget_users_modules(spared: Iterable[str]) -> None:
+    """Packages that are plain Python, and not installed, run afresh when they are next imported."""
+    kept = {name.partition(".")[0] for name in spared}
+    for name, module in [*sys.modules.items()]:
+        file = _stored(module, "__file__", None)
+        is_namespace = file is None and _stored(module, "__path__", None) is not None
+        if not is_namespace and (str(file).startswith(_INSTALLED) or not str(file).endswith(".py")):
+            kept.add(name.partition(".")[0])
+    for name in [name for name in sys.modules if name.partition(".")[0] not in kept]:
+        del sys.modules[name]
+
+
 def unwrapped(value: Any) -> Any:
     """Without the wrappers of `tf.function`, of Keras and of `functools`."""
     while _stored(value, "__wrapped__", None) is not None and not (

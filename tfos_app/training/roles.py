@@ -2,12 +2,15 @@
 
 import contextlib
 import os
-from functools import partial
+import sys
+from functools import cache, partial
 from typing import Any
 
+import keras
 import psutil
 import tensorflow as tf
 
+from tfos_app.cluster import messages
 from tfos_app.cluster.node.checks import load_function
 from tfos_app.cluster.node.runtime import Runtime
 from tfos_app.cluster.topology import workers_of
@@ -20,6 +23,7 @@ from tfos_app.runs.lease import check_held
 from tfos_app.system.pickling import dumps_with_source
 from tfos_app.training.checkpoints.manager import CheckpointManager, TrainState
 from tfos_app.training.checkpoints.tables import with_tables
+from tfos_app.training.code_digest import forget_users_modules
 from tfos_app.training.exchange import in_graph, ps_client, ps_server, rpc
 from tfos_app.training.exchange.all_reduce import AllReduce
 from tfos_app.training.exchange.hosts import connect_workers
@@ -29,14 +33,19 @@ from tfos_app.training.recording.curves import write_evaluation
 from tfos_app.training.recording.recorder import Recorder
 from tfos_app.training.rounds import agree_on_weights
 from tfos_app.training.setup import Setup, set_up
+from tfos_app.training.step import timing
 from tfos_app.training.trainer import Trainer
 
 _EVALUATOR_POLL_S = 0.5
 
 
 def play_role(pickled_config: bytes, sync: bool, runtime: Runtime) -> object:
+    _first_modules()
     if not has_started():
         tf.config.threading.set_inter_op_parallelism_threads(_pool_size(runtime))
+        _take_own_cores(runtime)
+    elif runtime.survivor.attempts:
+        _start_over()
         _take_own_cores(runtime)
     is_summing = sync and runtime.node.is_worker
     transport = connect_workers(runtime) if is_summing else Alone()
@@ -55,6 +64,19 @@ def play_role(pickled_config: bytes, sync: bool, runtime: Runtime) -> object:
         else:
             _evaluate(setup)
     return None
+
+
+@cache
+def _first_modules() -> list[str]:
+    """Those that were there before any code of the user's."""
+    return [*sys.modules]
+
+
+def _start_over() -> None:
+    """Makes a survivor's process like a fresh one, since all must trace the same step."""
+    forget_users_modules(spared=_first_modules())
+    timing.FOR_PEERS.others.clear()
+    keras.backend.clear_session()
 
 
 def _pool_size(runtime: Runtime) -> int:
@@ -79,6 +101,9 @@ def _work(setup: Setup, transport: Transport) -> dict[str, Any] | None:
         optimizers = [update.optimizer for update in setup.step.updates]
         with Recorder(runtime, config, optimizers, position, saved) as recorder:
             trainer = Trainer(setup, exchange, checkpoints, recorder, position, use_xla)
+            if setup.is_replicated:
+                runtime.survivor.rescue = checkpoints.rescue
+                runtime.controller.send(messages.Interruptible())
             trainer.train(saved["callbacks"] if saved else None)
             setup.tables.gather_on_disk()
             if runtime.node.is_chief:
@@ -182,10 +207,16 @@ def _take_own_cores(runtime: Runtime) -> None:
     if not (runtime.node.is_worker and hasattr(os, "sched_getaffinity")):
         return
     here = list(filter(runtime.shares_host_with, workers_of(runtime.cluster)))
-    usable = sorted(os.sched_getaffinity(0))
-    if len(here) * runtime.cores == len(usable):
-        first = here.index(runtime.node) * runtime.cores
-        # Affinity belongs to a thread, and importing TensorFlow has already started some.
-        for thread in psutil.Process().threads():
-            with contextlib.suppress(OSError):
-                os.sched_setaffinity(thread.id, usable[first : first + runtime.cores])
+    usable, first = _usable_cores(), here.index(runtime.node) * runtime.cores
+    is_filled = len(here) * runtime.cores == len(usable)
+    own = usable[first : first + runtime.cores] if is_filled else usable
+    # Affinity belongs to a thread, and importing TensorFlow has already started some.
+    for thread in psutil.Process().threads():
+        with contextlib.suppress(OSError):
+            os.sched_setaffinity(thread.id, own)
+
+
+@cache
+def _usable_cores() -> list[int]:
+    """As they were before any pinning."""
+    return sorted(os.sched_getaffinity(0))

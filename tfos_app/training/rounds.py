@@ -72,6 +72,7 @@ class RoundDecision:
     logs: dict[str, Any]
     round_length: int
     checkpoint_due: bool
+    snapshot_due: bool
     terminating: bool
 
 

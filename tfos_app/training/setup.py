@@ -53,6 +53,11 @@ class Setup:
     def updates(self) -> list[Update]:
         return [update.without_tables for update in self.step.updates]
 
+    @property
+    def is_replicated(self) -> bool:
+        """Whether every worker holds all weights, and the optimizer's whole state."""
+        return not (self.runtime.cluster.ps or self.tables.layout.specs)
+
     def stepper(self, exchange: AllReduce, use_xla: bool) -> Stepper:
         return Stepper(self.step, self.source, self.source.schedule, exchange, use_xla)
 

@@ -15,6 +15,7 @@ from tfos_app.training import divergence
 from tfos_app.training.batches import plain_batches
 from tfos_app.training.callbacks import Callbacks, LateParams
 from tfos_app.training.checkpoints.manager import CheckpointManager, TrainState
+from tfos_app.training.checkpoints.pace import Pace
 from tfos_app.training.exchange.all_reduce import AllReduce
 from tfos_app.training.recording.recorder import Recorder
 from tfos_app.training.recording.reporter import Reporter
@@ -30,9 +31,6 @@ from tfos_app.training.setup import Setup
 from tfos_app.training.step import timing
 
 Logs = dict[str, Any]
-# Where losses are expected, checkpoints may take this much of the time.
-_CHECKPOINTS_FRACTION = 0.04
-_SOONEST_CHECKPOINT_S = 3
 
 
 class Terminated(Exception):
@@ -66,7 +64,7 @@ class Trainer:
         self._reporter = Reporter(setup.runtime, self._config, position)
         self._is_stopped_by_caller = False
         self._round_length = 1
-        self._saved_at, self._pause_s = time.monotonic(), 0.0
+        self._pace = Pace(setup.config, setup.runtime.cluster, setup.is_replicated)
         self._terminating = False
 
     def train(self, callback_state: dict[str, Any] | None) -> None:
@@ -121,7 +119,7 @@ class Trainer:
         self._begin_epoch()
         position, logs = self._position, None
         while logs is None or self._steps_left():
-            logs, checkpoint_due = self._run_round()
+            logs = (decision := self._run_round()).logs
             self._controller.want_rows()
             self._await_rows()
             if self._model.stop_training:
@@ -129,13 +127,16 @@ class Trainer:
             if self._steps_left():
                 self._recorder.within_epoch(logs)
             is_cut = position.step < self._steps and not self._steps_left()
-            if is_cut or (checkpoint_due and self._steps_left()):
-                began = time.monotonic()
-                with self._paused(changing=False):
+            is_due = decision.checkpoint_due or decision.terminating
+            if is_cut or (is_due and self._steps_left()):
+                with self._pace.pausing(), self._paused(changing=False):
                     self._require_finite_state()
                     self._checkpoint()
-                self._pause_s = time.monotonic() - began
                 self._stop_if_terminating()
+            elif decision.snapshot_due and self._steps_left():
+                with self._pace.taking_a_snapshot():
+                    extras = self._extras()
+                    self._checkpoints.take_snapshot(position, extras, self._recorder.is_idle)
         return self._end_epoch(logs)
 
     def _begin_epoch(self) -> None:
@@ -151,7 +152,7 @@ class Trainer:
         self._reporter.epoch_began()
         self._agree_on_stopping()
 
-    def _run_round(self) -> tuple[Logs, bool]:
+    def _run_round(self) -> RoundDecision:
         position, watched = self._position, self._callbacks.watch_batches
         first, began = position.step, time.perf_counter()
         count = min(self._steps_left(), self._one_step_each() if watched else self._round_length)
@@ -163,15 +164,15 @@ class Trainer:
             self._tables.settle()
         position.step += count
         position.updates += count
-        logs, checkpoint_due = self._end_round(count, began)
-        self._end_if_diverged(divergence.in_logs(logs))
+        decision = self._end_round(count, began)
+        self._end_if_diverged(divergence.in_logs(decision.logs))
         if watched and count:
             with self._paused(changing=True):
-                self._hooks.on_train_batch_end(position.step - 1, dict(logs))
+                self._hooks.on_train_batch_end(position.step - 1, dict(decision.logs))
             self._agree_on_stopping()
-        return logs, checkpoint_due
+        return decision
 
-    def _end_round(self, steps_run: int, began: float) -> tuple[Logs, bool]:
+    def _end_round(self, steps_run: int, began: float) -> RoundDecision:
         seconds = time.perf_counter() - began
         self._checkpoints.writer.raise_if_failed()
         offsets, step = self._stepper.schedule.offsets, self._position.step
@@ -184,27 +185,21 @@ class Trainer:
         decision = self._controller.decide(report, partial(self._decide, began))
         self._round_length, self._terminating = decision.round_length, decision.terminating
         self._reporter.round_ended(self._stepper.source.expected.steps, decision.logs)
-        return decision.logs, decision.terminating or decision.checkpoint_due
+        return decision
 
     def _decide(self, began: float, reports: list[RoundReport]) -> RoundDecision:
         self._recorder.count([report.timings for report in reports], time.perf_counter() - began)
+        # A checkpoint names all the rows, and is not worth waiting for them.
+        has_rows = self._stepper.source.shard.so_far().dataset.is_complete
         return RoundDecision(
             combined(
                 self._state.metrics, self._setup.step.logs, [report.scores for report in reports]
             ),
             max(self._one_step_each(), min(report.round_length for report in reports)),
-            # A checkpoint names all the rows, and is not worth waiting for them.
-            time.monotonic() - self._saved_at >= self._checkpoint_every_s()
-            and self._stepper.source.shard.so_far().dataset.is_complete,
+            has_rows and self._pace.is_checkpoint_due(self._checkpoints.writer.last_commit_s),
+            has_rows and self._pace.is_snapshot_due(),
             any(report.terminating for report in reports),
         )
-
-    def _checkpoint_every_s(self) -> float:
-        # The evaluator scores each one, and would fall behind.
-        if not self._config.elastic_up_to or self._setup.runtime.cluster.evaluator:
-            return self._config.checkpoint_every_s
-        cheap_s = (self._pause_s + self._checkpoints.writer.last_commit_s) / _CHECKPOINTS_FRACTION
-        return min(self._config.checkpoint_every_s, max(_SOONEST_CHECKPOINT_S, cheap_s))
 
     def _end_epoch(self, logs: Logs) -> Logs:
         self._stepper.rest()
@@ -289,10 +284,16 @@ class Trainer:
                 yield "what preprocess returns", plain_batches(made)
 
     def _checkpoint(self) -> None:
-        extras = {"callbacks": self._callbacks.state(), "records": self._recorder.state()}
-        facts = {"xla": self._xla, "stopped_by_caller": self._is_stopped_by_caller}
-        self._checkpoints.save(self._position, extras | facts)
-        self._saved_at = time.monotonic()
+        self._checkpoints.save(self._position, self._extras())
+        self._pace.note_checkpoint()
+
+    def _extras(self) -> dict[str, Any]:
+        return {
+            "callbacks": self._callbacks.state(),
+            "records": self._recorder.state(),
+            "xla": self._xla,
+            "stopped_by_caller": self._is_stopped_by_caller,
+        }
 
     def _stop_if_terminating(self) -> None:
         if self._terminating:

@@ -15,7 +15,7 @@ from pyspark.sql import DataFrame, SparkSession, functions
 
 from tfos_app.cluster.launchers.base import Launch, Payloads
 from tfos_app.cluster.launchers.spark import slots, tasks
-from tfos_app.cluster.launchers.spark.launcher import explain
+from tfos_app.cluster.launchers.spark.launch import explain
 from tfos_app.cluster.launchers.spark.limits import check_python_memory
 from tfos_app.cluster.launchers.spark.turns import Turn
 from tfos_app.cluster.messages import AttemptConfig

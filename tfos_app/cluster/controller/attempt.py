@@ -8,7 +8,7 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from tfos_app.cluster import messages
@@ -16,7 +16,9 @@ from tfos_app.cluster.controller import causes
 from tfos_app.cluster.controller.causes import AttemptFailed, Incident
 from tfos_app.cluster.controller.coordinator import Coordinator
 from tfos_app.cluster.controller.job import Caller
+from tfos_app.cluster.controller.member import Member
 from tfos_app.cluster.controller.server import ControllerServer
+from tfos_app.cluster.controller.survivors import WIND_DOWN_S, Survivors, salvage
 from tfos_app.cluster.launchers.base import Cancelled, Launch, Launcher, Lost
 from tfos_app.errors import LaunchError, TfosError
 from tfos_app.storage import settings
@@ -29,7 +31,6 @@ _SETTLE_S = 3.0
 # How long a ps that has not returned may sit idle once the other nodes are done.
 _IDLE_PS_S = 2.5
 _STACKS_S = 3.0
-_WIND_DOWN_S = 5.0
 _EXPLAIN_EVERY_S = 10.0
 _logger = logging.getLogger("tfos_app")
 
@@ -38,10 +39,11 @@ def run_attempt(
     coordinator: Coordinator,
     server: ControllerServer,
     launcher: Launcher,
+    survivors: Survivors,
     caller: Caller,
     sigterm: threading.Event,
 ) -> dict[str, bytes]:
-    """The nodes' pickled return values, by name."""
+    """The nodes' pickled return values, by name. It takes in the `survivors`, and may leave new."""
     job = coordinator.job
     bound, advertised = _driver_addresses(job.cluster.network, launcher)
     listener = network.bind(bound, job.cluster.ports)
@@ -56,14 +58,19 @@ def run_attempt(
         stores=settings.current().with_timeout(job.cluster.timeouts.storage_s),
     )
     launch = None
+    staying: list[Member] = []
     try:
         with server.listening(listener):
-            launch = launcher.start(config)
-            _Supervisor(coordinator, server, launch, caller, config.beat_s, sigterm).run()
+            launch = survivors.rejoin(config, coordinator.members) or launcher.start(config)
+            _Supervisor(coordinator, server, launch, caller, config.beat_s, sigterm).run(staying)
     finally:
-        if launch:
+        if launch and staying:
+            survivors.keep(staying, launch, server, config)
+        else:
+            server.hang_up()
             all_came = all(member.hello for member in coordinator.members)
-            launch.close(wait_s=_WIND_DOWN_S if all_came and coordinator.started else 0)
+            if launch:
+                launch.close(wait_s=WIND_DOWN_S if all_came and coordinator.started else 0)
     return {m.node.name: m.value for m in coordinator.members if m.value is not None}
 
 
@@ -101,7 +108,8 @@ class _Supervisor:
         self._prepared: object = None
         self._is_formed = False
 
-    def run(self) -> None:
+    def run(self, staying: list[Member]) -> None:
+        """After a loss, it adds to `staying` the members whose agents it leaves running."""
         orderly = False
         try:
             self._pump(lambda: self._has_failed() or self._others_than_ps_are_done())
@@ -110,25 +118,28 @@ class _Supervisor:
                 stopped = causes.terminated(*sigterm[:2], "which the commands got too")
                 self._coordinator.incidents.append(stopped)
             if self._has_failed():
-                raise self._diagnose()
+                failure = self._diagnose()
+                if isinstance(failure, AttemptFailed) and not self._sigterm.is_set():
+                    staying += salvage(self._coordinator, self._launch, failure.cause, self._pump)
+                raise failure
             orderly = self._needs.clean_exit
         finally:
-            self._stop_nodes(orderly)
+            self._stop_nodes([m for m in self._members if m not in staying], orderly)
 
-    def _stop_nodes(self, orderly: bool) -> None:
+    def _stop_nodes(self, members: Sequence[Member], orderly: bool) -> None:
+        def have_hung_up() -> bool:
+            heard = [member.agent_heard_at for member in members if member.agent]
+            return all(self._clock.now - at > self._timeouts.heartbeat_s for at in heard)
+
         self._coordinator.ending = True
         wait_s = self._timeouts.grace_s if orderly else 0
-        for member in self._members:
+        for member in members:
             exits = orderly and member.value is not None
             if exits:
                 member.tell_node(messages.Exit())
             member.tell_agent(messages.Stop(wait_s if exits else 0))
         # Their last output arrives before they hang up.
-        self._pump(self._all_hung_up, wait_s + _WIND_DOWN_S)
-
-    def _all_hung_up(self) -> bool:
-        heard = [member.agent_heard_at for member in self._members if member.agent]
-        return all(self._clock.now - at > self._timeouts.heartbeat_s for at in heard)
+        self._pump(have_hung_up, wait_s + WIND_DOWN_S)
 
     def _pump(self, until: Callable[[], bool], at_most_s: float = float("inf")) -> None:
         deadline = self._clock.now + at_most_s

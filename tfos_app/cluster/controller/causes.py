@@ -9,6 +9,7 @@ from tfos_app.cluster.messages import Raised
 from tfos_app.errors import RootCause
 from tfos_app.spec import LauncherSpec
 
+LOSSES = ("vanished", "frozen", "terminated", "resized")
 _MOST_NAMES = 20
 _PEER_LOSS = {"PeerLost", "UnavailableError", "CancelledError", "AbortedError"}
 _WILL_REPEAT = {
@@ -27,13 +28,15 @@ class Incident:
     """Whether another node's failure would explain this one."""
     awaits_scheduler: bool = False
     """Whether the scheduler is likely to know more."""
+    is_free: bool = False
+    """Whether fresh processes get a try that uses up no restart."""
 
 
 class AttemptFailed(Exception):
     def __init__(self, first: Incident, running: Iterable[str]) -> None:
         super().__init__(str(first.cause))
         self.cause = first.cause
-        self.retryable = first.retryable
+        self.retryable, self.is_free = first.retryable, first.is_free
         lost_a_peer = () if first.cause.kind == "diverged" else running
         self.stopped = [name for name in lost_a_peer if name != first.cause.node]
 

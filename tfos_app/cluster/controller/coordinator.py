@@ -1,93 +1,44 @@
-"""What the controller knows of each node, and its answer to each message. It never waits."""
+"""The controller's answer to each message. It never waits."""
 
 import logging
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import replace
 from typing import Any
 
 from tfos_app.cluster import messages
-from tfos_app.cluster.channel import Outbox
 from tfos_app.cluster.controller import causes
 from tfos_app.cluster.controller.causes import Incident
 from tfos_app.cluster.controller.console import Console
 from tfos_app.cluster.controller.feed import Feed
+from tfos_app.cluster.controller.member import Member
 from tfos_app.cluster.controller.server import Clock, Closed, Event
 from tfos_app.cluster.controller.sizing import Sizing
-from tfos_app.cluster.messages import AgentHello
 from tfos_app.cluster.topology import Node, endpoint, nodes_of
 from tfos_app.errors import LaunchError, SpecError
 from tfos_app.runs.lease import Lease
-from tfos_app.spec import Cluster
 from tfos_app.system import host
 
 _logger = logging.getLogger("tfos_app")
 
 
-@dataclass
-class Member:
-    node: Node
-    hello: AgentHello | None = None
-    agent: Outbox | None = None
-    client: Outbox | None = None
-    cached: messages.Cached | None = None
-    ready: bool = False
-    serving: bool = False
-    value: bytes | None = None
-    stacks: str | None = None
-    active: bool = True
-    agent_heard_at: float = 0.0
-    alive_at: float = 0.0
-    busy_at: float = 0.0
-    last_output: deque[str] = field(default_factory=lambda: deque(maxlen=20))
-
-    @property
-    def host(self) -> str:
-        return self.hello.facts.name if self.hello else ""
-
-    @property
-    def is_done(self) -> bool:
-        return self.value is not None or self.serving
-
-    @property
-    def is_prepared(self) -> bool:
-        return self.ready and self.cached is not None
-
-    @property
-    def awaited_for(self) -> str:
-        """Before the start."""
-        if self.hello is None:
-            return "not started"
-        steps = {"loading code": not self.ready, "awaiting rows": self.cached is None}
-        return " and ".join(step for step, is_open in steps.items() if is_open)
-
-    def tell_agent(self, message: object) -> None:
-        if self.agent:
-            self.agent.post(message)
-
-    def tell_node(self, message: object) -> None:
-        if self.client:
-            self.client.post(message)
-
-    def silence(self, now: float, cluster: Cluster) -> Incident | None:
-        limit_s = cluster.timeouts.heartbeat_s
-        if self.agent is None:
-            return None
-        if now - self.agent_heard_at > limit_s:
-            return causes.silent(self.node.name, self.host, limit_s, cluster.launcher._holder)
-        # A long call into C can hold up the node's beats; it then shows as processor time.
-        if now - max(self.alive_at, self.busy_at) > limit_s:
-            return causes.silent(self.node.name, self.host, limit_s, holder=None)
-        return None
-
-
 class Coordinator:
     def __init__(
-        self, feed: Feed, sizing: Sizing, number: int, lease: Lease, console: Console, clock: Clock
+        self,
+        feed: Feed,
+        sizing: Sizing,
+        memos: dict[str, bytes],
+        number: int,
+        lease: Lease,
+        console: Console,
+        clock: Clock,
     ) -> None:
+        """The first three last for all attempts."""
+        self.memos = memos
         self.job = job = feed.job
         self.sizing = sizing
         self.resizing: Incident | None = None
         """Why the workers were told to checkpoint and stop, if no SIGTERM was the reason."""
+        self.is_growing = False
         self.feed = feed
         self.number = number
         self.console = console
@@ -96,7 +47,7 @@ class Coordinator:
         self.incidents: list[Incident] = []
         self.for_caller: deque[tuple[Member, messages.ForCaller]] = deque()
         self.is_formed = self.started = False
-        self._rows_wanted = False
+        self._rows_wanted = self._has_progressed = False
         self.moved_at = 0.0
         self.sigterm: tuple[str, str, float] | None = None
         """Who got the first one, on which host, and when."""
@@ -128,6 +79,7 @@ class Coordinator:
             member.alive_at = self.clock.now
         if not isinstance(message, messages.Beat) or message.moved:
             self.moved_at = self.clock.now
+        member.note(message)
         if isinstance(message, messages.Raised):
             return self._raised(member, self.feed.with_row_named(message))
         if isinstance(message, messages.Notice):
@@ -148,6 +100,7 @@ class Coordinator:
         if self.resizing or (size > len(self._workers) and not self.has_all_rows):
             return
         self.resizing = causes.resized(len(self._workers), size)
+        self.is_growing = size > len(self._workers)
         if self.has_all_rows:
             self._tell_nodes(messages.Terminate())
         else:
@@ -172,8 +125,6 @@ class Coordinator:
                 if all(reports := [each.cached for each in self.members]):
                     self.feed.note_cached([*filter(None, reports)])
                 self._start_if_prepared()
-            case messages.Stacks(text):
-                member.stacks = text
             case messages.Exited(status) if member.value is None and not self.ending:
                 output = member.last_output
                 self.incidents.append(causes.exited(name, member.host, status, output, self.job))
@@ -189,9 +140,11 @@ class Coordinator:
             case messages.Gather():
                 self._gather(member, message)
             case messages.Progress():
-                self._journal.progress = vars(message)
+                self._journal.progress, self._has_progressed = vars(message), True
                 self.sizing.note(self.clock.now, message)
                 self.console.progress(message)
+            case messages.Memo(subject, payload):
+                self.memos[subject] = payload
             case messages.ForCaller():
                 self.for_caller.append((member, message))
             case messages.RowsWanted() if not self._rows_wanted:
@@ -202,11 +155,7 @@ class Coordinator:
                 member.ready = True
                 self._note(member, "has loaded its code")
                 self._start_if_prepared()
-            case messages.Returned(payload):
-                member.value = payload
-                self._note_done(member)
-            case messages.Serving():
-                member.serving = True
+            case messages.Returned() | messages.Serving():
                 self._note_done(member)
 
     def _welcome(self, member: Member, event: Event) -> None:
@@ -246,7 +195,7 @@ class Coordinator:
         endpoints = {hello.node: endpoint(hello.address, hello.tensorflow_port) for hello in hellos}
         assert self.members[0].cached
         types = next((source.types for source in self.job.sources), None)
-        self._tell_nodes(messages.Go(endpoints, self.members[0].cached.datasets, types))
+        self._tell_nodes(messages.Go(endpoints, self.members[0].cached.datasets, types, self.memos))
 
     def _gather(self, member: Member, message: messages.Gather) -> None:
         group = self._workers if message.workers_only else self.members
@@ -265,13 +214,19 @@ class Coordinator:
             self._tell_nodes(messages.WorkersDone())
 
     def _raised(self, member: Member, report: messages.Raised) -> None:
+        incident = causes.raised(member.node.name, member.host, report)
+        is_blameless = incident.is_symptom or incident.cause.kind == "terminated"
+        member.is_interruptible = member.has_unwound = member.is_interruptible and is_blameless
         if self.ending:
             return
-        if self.job.needs.refuses_input or not self.started:
+        if member.is_reused and not (self._has_progressed or is_blameless):
+            # The user's code may be unable to run twice in one process.
+            incident = replace(incident, retryable=True, is_free=True)
+        elif self.job.needs.refuses_input or not self.started:
             for refusal in (SpecError, LaunchError):
                 if refusal.__name__ in report.classes:
                     raise refusal(report.message)
-        self.incidents.append(causes.raised(member.node.name, member.host, report))
+        self.incidents.append(incident)
 
     def _note(self, member: Member, step: str) -> None:
         _logger.debug("%s %s, after %.1f s", member.node.name, step, self.clock.now)

@@ -10,7 +10,7 @@ from tfos_app.cluster import messages
 from tfos_app.cluster.controller.job import Job
 from tfos_app.cluster.launchers.base import Payloads
 from tfos_app.cluster.node.feeder import staging_of
-from tfos_app.cluster.topology import Node, nodes_of, workers_of
+from tfos_app.cluster.topology import EVALUATOR, Node, nodes_of, workers_of
 from tfos_app.data.feed.shard import Dataset
 from tfos_app.data.sources import Assignment, Source
 from tfos_app.errors import TfosError
@@ -28,6 +28,9 @@ class Feed:
         self._kept: dict[str, Dataset] = {}
         """What an earlier attempt got from Spark, if it is all on the store."""
         self._kept_by: list[Node] = []
+        self._held: Mapping[str, Dataset] = {}
+        self._held_by: list[Node] = []
+        self._places: Mapping[Node, Node] = {}
         # For another size Spark would plan the query again, and even a plain table may then differ.
         self._keeps = job.cluster.is_elastic or (
             job.max_restarts > 0 and _may_change(self._from_spark)
@@ -52,28 +55,59 @@ class Feed:
 
         return ToTasks(self._from_spark)
 
+    def take_over(self, places: Mapping[Node, Node]) -> bool:
+        """Whether those survivors can stay, which they cannot if Spark has to bring rows.
+
+        `places` has each one's new node, by its old one.
+        """
+        self._places = places
+        if not all(self._is_whole(source) for source in self._from_spark):
+            self._places = {}
+        return bool(self._places)
+
     def assignments(self) -> list[list[Assignment]]:
         """For each node, by its position."""
-        found: list[list[Assignment]] = [[] for _ in nodes_of(self.job.cluster)]
+        nodes, survivors = nodes_of(self.job.cluster), set(self._places.values())
+        found: list[list[Assignment]] = [[] for _ in nodes]
         for name, source in self._sources.items():
-            keep, kept = self._keeps and not source.is_files, self._kept.get(name)
+            keep, is_whole = self._keeps and not source.is_files, self._is_whole(source)
+            kept = self._kept.get(name) or (self._held[name] if is_whole else None)
+            before = self._held_by if is_whole else self._kept_by
+            staged = self._lost_workers if is_whole else before
             for position, assignment in source.assignments().items():
-                own = replace(assignment, keep=keep, kept=kept, kept_in=self._kept_in(position))
+                own = replace(
+                    assignment,
+                    keep=keep,
+                    kept=kept,
+                    uses_own=is_whole and nodes[position] in survivors,
+                    kept_in=self._passed_on(position, len(before), staged),
+                )
                 found[position].append(own)
         return found
 
-    def _kept_in(self, position: int) -> list[str] | None:
+    @property
+    def _lost_workers(self) -> list[Node]:
+        return [node for node in self._held_by if node not in self._places]
+
+    def _is_whole(self, source: Source) -> bool:
+        """Whether the store has all that the survivors lack. Size and rank fix a worker's rows."""
+        is_kept = source.partitioner.dataset in self._kept
+        has_workers = not self._lost_workers or (is_kept and self._kept_by == self._held_by)
+        has_copy = not source.partitioner.copy_to or is_kept or EVALUATOR in self._places
+        return bool(self._places) and has_workers and has_copy
+
+    def _passed_on(self, position: int, before: int, staged: Sequence[Node]) -> list[str] | None:
         workers = self.job.cluster.worker_count
-        if position >= workers or workers == len(self._kept_by):
+        if position >= workers or workers == before:
             return None
-        return [staging_of(self.staging, node) for node in self._kept_by[position::workers]]
+        return [staging_of(self.staging, node) for node in staged[position::workers]]
 
     def note_cached(self, reports: Sequence[messages.Cached]) -> None:
         """With every node's latest."""
+        self._held, self._held_by = reports[0].datasets, workers_of(self.job.cluster)
         if self._keeps and self._from_spark and all(report.is_kept for report in reports):
-            datasets: Mapping[str, Dataset] = reports[0].datasets
-            self._kept = {n: each for n, each in datasets.items() if not self._sources[n].is_files}
-            self._kept_by = workers_of(self.job.cluster)
+            self._kept = {n: d for n, d in self._held.items() if not self._sources[n].is_files}
+            self._kept_by = self._held_by
 
     def with_row_named(self, report: messages.Raised) -> messages.Raised:
         if report.row is None:

@@ -13,13 +13,14 @@ from pathlib import Path
 from typing import Any
 
 from tfos_app.cluster.controller.attempt import run_attempt
-from tfos_app.cluster.controller.causes import AttemptFailed, cancelled, listed
+from tfos_app.cluster.controller.causes import LOSSES, AttemptFailed, cancelled, listed
 from tfos_app.cluster.controller.console import Console, LocalScreen, Screen
 from tfos_app.cluster.controller.coordinator import Coordinator
 from tfos_app.cluster.controller.feed import Feed
 from tfos_app.cluster.controller.job import Caller, Job
 from tfos_app.cluster.controller.server import ControllerServer
 from tfos_app.cluster.controller.sizing import Sizing
+from tfos_app.cluster.controller.survivors import Survivors
 from tfos_app.cluster.launchers.base import Cancelled, Launcher
 from tfos_app.cluster.launchers.choice import launcher_for
 from tfos_app.cluster.launchers.joined.external import ExternalCluster
@@ -32,7 +33,6 @@ from tfos_app.runs.lease import Lease, check_held
 from tfos_app.runs.logs import LogWriter
 from tfos_app.system.signals import SignalHandler
 
-_LOSSES = ("vanished", "frozen", "terminated", "resized")
 _MOST_FRUITLESS_LOSSES = 4
 _logger = logging.getLogger("tfos_app")
 
@@ -70,9 +70,9 @@ def run_job(
             SignalHandler(sigterm.set),
         ):
             _clear_the_way(job, lease)
-            with feed.cleaning_up(lease.uri):
+            with feed.cleaning_up(lease.uri), Survivors() as survivors:
                 screen = partial(make_screen, job.needs.reports_progress and job.verbose)
-                attempts = job, feed, launcher, make_server, screen, caller
+                attempts = job, feed, launcher, survivors, make_server, screen, caller
                 return _run_attempts(*attempts, lease, sigterm)
     finally:
         if sigterm.is_set():
@@ -95,6 +95,7 @@ def _run_attempts(
     job: Job,
     feed: Feed,
     launcher: Launcher,
+    survivors: Survivors,
     make_server: Callable[[], ControllerServer],
     make_screen: Callable[[], Screen],
     caller: Caller,
@@ -102,12 +103,14 @@ def _run_attempts(
     sigterm: threading.Event,
 ) -> Outcome:
     call, number, log, budget = fresh_name(), 0, None, _Budget(job)
-    sizing = Sizing(job.cluster)
+    sizing, memos = Sizing(job.cluster), dict[str, bytes]()
     while True:
         number += 1
         if job.cluster.is_elastic:
-            feed.resize(sizing.begin(launcher.count_room()))
-        launcher.prepare(feed.job.cluster, feed.payloads())
+            feed.resize(sizing.begin(launcher.count_room(survivors.nodes)))
+        if not feed.take_over(survivors.places_in(feed.job.cluster)):
+            survivors.dismiss()
+            launcher.prepare(feed.job.cluster, feed.payloads())
         name, size = f"{call}-attempt-{number}", feed.job.cluster.worker_count
         _logger.info("Starting attempt %d of %s, in %s", number, job.needs.name, job.folder.uri)
         lease.journal.begin_attempt(name, size if job.cluster.is_elastic else None)
@@ -115,8 +118,8 @@ def _run_attempts(
         with closing(Console(log, make_screen())) as console:
             try:
                 server = make_server()
-                coordinator = Coordinator(feed, sizing, number, lease, console, server.clock)
-                values = run_attempt(coordinator, server, launcher, caller, sigterm)
+                coordinator = Coordinator(feed, sizing, memos, number, lease, console, server.clock)
+                values = run_attempt(coordinator, server, launcher, survivors, caller, sigterm)
                 return Outcome(values, number, job.folder.uri)
             except AttemptFailed as failure:
                 lease.journal.fail_attempt(failure.cause)
@@ -150,7 +153,9 @@ class _Budget:
         self._newest = self._newest_checkpoint() if job.cluster.is_elastic else []
 
     def spend(self, failure: AttemptFailed) -> bool:
-        if not (self._job.cluster.is_elastic and failure.cause.kind in _LOSSES):
+        if failure.is_free:
+            return True
+        if not (self._job.cluster.is_elastic and failure.cause.kind in LOSSES):
             self._failures += 1
             return failure.retryable and self._failures <= self._job.max_restarts
         before, self._newest = self._newest, self._newest_checkpoint()

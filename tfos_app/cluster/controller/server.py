@@ -66,14 +66,15 @@ class ControllerServer:
     @contextlib.contextmanager
     def listening(self, listener: socket.socket) -> Iterator[None]:
         threading.Thread(target=self._relay, daemon=True, name="tfos-controller").start()
-        try:
-            with serve(listener, self.secret, self._admit):
-                yield
-        finally:
-            with self._lock:
-                self._closed = True
-                for channel in self._channels:
-                    channel.hang_up()
+        with serve(listener, self.secret, self._admit):
+            yield
+
+    def hang_up(self) -> None:
+        """Until then, the connections outlast `listening`."""
+        with self._lock:
+            self._closed = True
+            for channel in self._channels:
+                channel.hang_up()
 
     def next_event(self, timeout_s: float) -> Event | None:
         try:

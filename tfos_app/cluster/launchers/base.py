@@ -9,7 +9,7 @@ A launcher brings an `AttemptConfig` to `node.agent.host_nodes` on each host. Th
 
 import abc
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 from tfos_app.cluster.messages import AttemptConfig
@@ -43,8 +43,10 @@ class Lost(Exception):
 
 
 class Launch(abc.ABC):
-    """The agents of one attempt."""
+    """The agents of one attempt, and of the later ones that they stay for."""
 
+    is_divisible = False
+    """Whether some of them can end, and others be added, while the rest go on."""
     _failure: Exception | None = None
 
     def preparation(self) -> object:
@@ -61,6 +63,13 @@ class Launch(abc.ABC):
 
     def formed(self) -> None:  # noqa: B027
         """All agents have come."""
+
+    def dismiss(self, nodes: Sequence[Node]) -> None:
+        """If divisible: takes back what those hold, and forgets their failures."""
+        raise NotImplementedError
+
+    def regroup(self, config: AttemptConfig, places: Mapping[Node, Node]) -> None:  # noqa: B027
+        """Its agents take those new `places`. If divisible, it starts the attempt's others."""
 
     def fail(self, reason: Exception | None) -> None:
         """The first reason stands."""
@@ -86,8 +95,8 @@ class Launcher(abc.ABC):
     def await_replacements(self, giving_up: threading.Event) -> None:  # noqa: B027
         """Before a restart, waits for what the failure took away. May raise `Cancelled`."""
 
-    def count_room(self) -> int:
-        """For an elastic cluster, between attempts: how many workers could run now."""
+    def count_room(self, staying: Sequence[Node]) -> int:
+        """For an elastic cluster, between attempts: how many workers could run, those included."""
         raise NotImplementedError
 
     def prepare(self, cluster: Cluster, payloads: Payloads | None) -> None:  # noqa: B027

@@ -5,8 +5,10 @@ import os
 import pickle
 import signal
 import sys
+from dataclasses import replace
 
 import cloudpickle
+from setproctitle import getthreadtitle, setproctitle, setthreadtitle
 
 from tfos_app.cluster import messages
 from tfos_app.cluster.node import checks
@@ -14,13 +16,14 @@ from tfos_app.cluster.node.checks import import_tensorflow
 from tfos_app.cluster.node.client import ControllerClient, describe
 from tfos_app.cluster.node.feeder import cache_of
 from tfos_app.cluster.node.process import STACKS_FILE, NodeConfig
-from tfos_app.cluster.node.runtime import Runtime
+from tfos_app.cluster.node.runtime import Runtime, Survivor
 from tfos_app.cluster.topology import cluster_spec, tf_config
 from tfos_app.data.feed.shard import Shard
+from tfos_app.errors import TfosError
 from tfos_app.filesystem import plugin
 from tfos_app.runs.folder import RunFolder
 from tfos_app.storage import settings
-from tfos_app.system import network
+from tfos_app.system import network, processes
 from tfos_app.system.signals import SignalHandler
 
 
@@ -28,24 +31,51 @@ def main() -> None:
     config: NodeConfig = pickle.load(sys.stdin.buffer)
     _allow_stack_dumps(config)
     settings.adopt(config.config.stores)
-    controller = ControllerClient(config.config, config.resources.node, on_lost=_end_this_node)
-    if config.config.needs.on_sigterm != "die":
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)  # it may have inherited SIG_IGN
-        SignalHandler(controller.note_sigterm)
-    run_node(config, controller)
+    survivor = Survivor()
+    while True:
+        node = config.resources.node
+        controller = ControllerClient(config.config, node, on_lost=_end_this_node)
+        if config.config.needs.on_sigterm != "die":
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)  # it may have inherited SIG_IGN
+            SignalHandler(controller.note_sigterm)
+        if not (order := run_node(config, controller, survivor)):
+            return
+        controller.close()
+        config = NodeConfig(
+            order.config, replace(config.resources, node=order.node), config.scratch
+        )
+        survivor.attempts, survivor.rescue = survivor.attempts + 1, None
+        if order.node != node:
+            show_name(order.node.name)
 
 
-def run_node(config: NodeConfig, controller: ControllerClient) -> None:
+def run_node(
+    config: NodeConfig, controller: ControllerClient, survivor: Survivor
+) -> messages.Rejoin | None:
     """Calls the job's function and reports its outcome. It needs no process of its own."""
     try:
-        outcome: object = messages.Returned(_pickled(_call_function(config, controller)))
+        outcome: object = messages.Returned(_pickled(_call_function(config, controller, survivor)))
     except SystemExit as error:
         outcome = describe(error) if error.code else messages.Returned(_pickled(None))
     except BaseException as error:
         outcome = describe(error)
     controller.send(outcome)
     # Peers may still be using this node's servers, so the controller decides when it ends.
-    controller.receive()
+    while isinstance(order := controller.await_order(), messages.Rescue):
+        try:
+            if survivor.rescue:
+                survivor.rescue(order.memos)
+        except TfosError as error:
+            controller.warn(f"The steps since the last checkpoint could not be stored: {error}")
+        controller.send(messages.Rescued())
+    return order if isinstance(order, messages.Rejoin) else None
+
+
+def show_name(name: str) -> None:
+    """Gives this process the command line of a fresh node."""
+    program = getthreadtitle()
+    setproctitle(" ".join(processes.module_command("tfos_app.cluster.node", name)))
+    setthreadtitle(program)  # the name that `top` shows
 
 
 def _end_this_node() -> None:
@@ -61,16 +91,19 @@ def _allow_stack_dumps(node_config: NodeConfig) -> None:
     pending.rename(node_config.scratch / STACKS_FILE)
 
 
-def _call_function(node_config: NodeConfig, controller: ControllerClient) -> object:
+def _call_function(
+    node_config: NodeConfig, controller: ControllerClient, survivor: Survivor
+) -> object:
     config, node = node_config.config, node_config.resources.node
     code: messages.Code = controller.receive()
     folder = RunFolder(config.run_dir, config.cluster.timeouts.storage_s)
     if config.needs.run_folder:
         checks.probe_storage(folder, code.lease_uri, node)
-    plugin.register_with_tensorflow(node_config.scratch)
-    if config.needs.tensorflow:
-        import_tensorflow()  # while the rows arrive
-    checks.check_gpus(config, node_config.resources, controller.warn)
+    if not survivor.attempts:
+        plugin.register_with_tensorflow(node_config.scratch)
+        if config.needs.tensorflow:
+            import_tensorflow()  # while the rows arrive
+        checks.check_gpus(config, node_config.resources, controller.warn)
     function = checks.load_function(code.function)
     controller.send(messages.Ready())
     go: messages.Go = controller.receive()
@@ -93,6 +126,8 @@ def _call_function(node_config: NodeConfig, controller: ControllerClient) -> obj
         controller=controller,
         secret=config.secret,
         source_types=go.source_types,
+        memos=go.memos,
+        survivor=survivor,
     )
     with plugin.settling():
         return function(runtime)

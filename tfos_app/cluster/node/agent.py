@@ -1,4 +1,7 @@
-"""The agent: starts one node, caches its rows, and tells the controller how it is doing."""
+"""The agent: starts one node, caches its rows, and tells the controller how it is doing.
+
+It may serve several attempts, each with a connection and ports of its own.
+"""
 
 import contextlib
 import pickle
@@ -6,12 +9,13 @@ import re
 import socket
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
 from tfos_app.cluster import messages
 from tfos_app.cluster.channel import Channel, connect, serve
 from tfos_app.cluster.messages import AttemptConfig
 from tfos_app.cluster.node.client import describe
-from tfos_app.cluster.node.feeder import Feeder
+from tfos_app.cluster.node.feeder import ROWS, Feeder
 from tfos_app.cluster.node.process import NodeProcess, NodeResources
 from tfos_app.cluster.topology import nodes_of
 from tfos_app.errors import LaunchError
@@ -34,7 +38,7 @@ def host_nodes(
     payloads: Iterable[bytes] = (),
     on_formed: Callable[[], None] = lambda: None,
 ) -> None:
-    """Runs an agent for each of those nodes until the attempt ends. A failed node does not raise.
+    """Runs an agent for each of those nodes until it is stopped. A failed node does not raise.
 
     `payloads` are what the launcher delivers: each a pickled `Delivery`.
     Each agent calls `on_formed` once the whole cluster has its places.
@@ -53,6 +57,8 @@ def host_nodes(
                 agent.feeder.delivered.set()
         for agent in agents.values():
             agent.ended.wait()
+            if agent.failure:
+                raise agent.failure
 
 
 class Agent:
@@ -64,22 +70,20 @@ class Agent:
         on_formed: Callable[[], None],
     ) -> None:
         self._on_formed = on_formed
-        self._config = config
-        self._node = resources.node
+        self._config, self._resources = config, resources
         self._feeding: threading.Thread | None = None
         self._terminating = False
         self._stopping = False
         self.ended = threading.Event()
-        self._channel = stack.enter_context(contextlib.closing(_reach_controller(config)))
-        # The controller beats, so silence ends `_obey`, and with it the node.
-        self._channel.set_timeout(config.cluster.timeouts.heartbeat_s)
-        hello = self._reserve_ports(resources, stack)
+        self.failure: Exception | None = None
+        """Why it could not join a later attempt."""
+        self._sockets = stack.enter_context(contextlib.ExitStack())
+        channel, hello = self._connect()
         self._process = NodeProcess(config, resources)
-        stack.callback(self._process.clean_up)
+        stack.callback(lambda: self._process.clean_up())
         stack.callback(self.ended.set)
-        self.feeder = Feeder(config, self._node, self._process.scratch, self._channel.try_send)
+        self._join(channel, hello, earlier=None)
         stack.callback(self._stop_feeding)
-        self._channel.try_send(hello)
         self._relay = _thread(self._relay_output)
         _thread(self._obey)
         _thread(self._beat)
@@ -94,11 +98,13 @@ class Agent:
         # This runs in a signal handler, where the channel's lock may already be held.
         self._terminating = True
 
-    def _reserve_ports(
-        self, resources: NodeResources, stack: contextlib.ExitStack
-    ) -> messages.AgentHello:
-        cluster = self._config.cluster
-        address = resources.address or self._channel.local_address
+    def _connect(self) -> tuple[Channel, messages.AgentHello]:
+        """Reaches the controller, and reserves the ports."""
+        cluster, resources, stack = self._config.cluster, self._resources, self._sockets
+        channel = stack.enter_context(contextlib.closing(_reach_controller(self._config)))
+        # The controller beats, so silence ends `_obey`, and with it the node.
+        channel.set_timeout(cluster.timeouts.heartbeat_s)
+        address = resources.address or channel.local_address
         if cluster.network:
             address = network.address_on(cluster.network)
         hold = network.hold if self._config.needs.own_server else network.hold_for_tensorflow
@@ -107,7 +113,32 @@ class Agent:
         listener = network.bind(address, cluster.ports)
         stack.enter_context(serve(listener, self._config.secret, self._receive_rows))
         ports = self._held.getsockname()[1], listener.getsockname()[1]
-        return messages.AgentHello(resources.node, this_host(), address, *ports)
+        return channel, messages.AgentHello(resources.node, this_host(), address, *ports)
+
+    def _join(self, channel: Channel, hello: messages.AgentHello, earlier: Feeder | None) -> None:
+        scratch = self._process.scratch
+        self.feeder = Feeder(self._config, hello.node, scratch, channel.try_send, earlier)
+        channel.try_send(hello)
+        self._channel = channel  # only now, since no beat may come before the hello
+
+    def _rejoin(self, order: messages.Rejoin) -> None:
+        self._stop_feeding()
+        self._sockets.close()
+        self._config, self._resources = order.config, replace(self._resources, node=order.node)
+        channel, hello = self._connect()
+        if is_replaced := not (order.keeps_process and self._relay.is_alive()):
+            self._end_node()
+            ended, self._process = self._process, NodeProcess(self._config, self._resources)
+            (ended.scratch / ROWS).rename(self._process.scratch / ROWS)
+            ended.clean_up()
+        self._join(channel, hello, earlier=self.feeder)
+        self.feeder.delivered.set()  # the launcher brings rows only to a fresh agent
+        if is_replaced:
+            self._relay = _thread(self._relay_output)
+
+    def _end_node(self) -> None:
+        self._process.kill()
+        self._relay.join(5)
 
     def _receive_rows(self, channel: Channel) -> None:
         self.guarded(self.feeder.receive_from, channel)
@@ -120,22 +151,32 @@ class Agent:
 
     def _obey(self) -> None:
         try:
-            for message in self._channel:
-                match message:
-                    case messages.Formed():
-                        self.guarded(self._start_reading, message)
-                        self.guarded(self._on_formed)
-                    case messages.RowsWanted():
-                        self.feeder.wanted.set()
-                    case messages.DumpStacks():
-                        self._channel.try_send(messages.Stacks(self._process.stacks()))
-                    case messages.Stop(wait_s):
-                        self._await_exit(wait_s)
-                        break
+            while order := self._obey_in_attempt():
+                self._rejoin(order)
+        except Exception as error:
+            self.failure = error
         finally:
-            self._process.kill()
-            self._relay.join(5)
+            self._end_node()
             self.ended.set()
+
+    def _obey_in_attempt(self) -> messages.Rejoin | None:
+        for message in self._channel:
+            match message:
+                case messages.Formed():
+                    self.guarded(self._start_reading, message)
+                    self.guarded(self._on_formed)
+                case messages.RowsWanted():
+                    self.feeder.wanted.set()
+                case messages.DumpStacks():
+                    self._channel.try_send(messages.Stacks(self._process.stacks()))
+                case messages.EndNode():
+                    self._process.kill()
+                case messages.Rejoin():
+                    return message
+                case messages.Stop(wait_s):
+                    self._await_exit(wait_s)
+                    break
+        return None
 
     def _await_exit(self, wait_s: float) -> None:
         self._stopping = True
@@ -150,11 +191,12 @@ class Agent:
         self._feeding = _thread(lambda: self.guarded(self.feeder.run, formed))
 
     def _relay_output(self) -> None:
-        for lines in self._process.output():
+        process = self._process
+        for lines in process.output():
             if lines := [line for line in lines if not _BANNER.search(line)]:
                 text = settings.without_keys("\n".join(lines))
                 self._channel.try_send(messages.Output(text.split("\n")))
-        status = self._process.wait()
+        status = process.wait()
         if status and not self._stopping and (note := address_space_note()):
             self._channel.try_send(messages.Output([note]))
         self._channel.try_send(messages.Exited(status))

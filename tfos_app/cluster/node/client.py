@@ -25,6 +25,10 @@ FAILED_ROW = "tfos_failed_row"
 """The attribute of an exception that becomes `Raised.row`."""
 
 
+class PeerLost(ConnectionError):
+    """Another node went away. That is a symptom, and the cause is elsewhere."""
+
+
 class ControllerClient:
     """Its waits need no timer: the controller holds the deadlines, and the agent ends the node."""
 
@@ -36,6 +40,8 @@ class ControllerClient:
         self._channel = connect(config.controller, config.secret, timeout_s)
         self._channel.send(messages.NodeHello(node))
         self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._orders: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._interrupts: list[Callable[[], None]] = []
         self._moved = False
         self._awaiting_peers = False
         self._excuses = 0
@@ -51,7 +57,28 @@ class ControllerClient:
 
     def receive(self) -> Any:
         with self.awaiting_peers():
-            return self._inbox.get()
+            message = self._inbox.get()
+        if isinstance(message, messages.Interrupt):
+            self._inbox.put(message)  # for every later wait
+            raise PeerLost("the attempt was interrupted")
+        return message
+
+    def await_order(self) -> Any:
+        """Once the function has ended: `Exit`, `Rescue` or `Rejoin`."""
+        with self.awaiting_peers():
+            return self._orders.get()
+
+    def on_interrupt(self, end_wait: Callable[[], None]) -> None:
+        """It is called in another thread, and must not block."""
+        self._interrupts.append(end_wait)
+
+    def close(self) -> None:
+        self.ended.set()
+        self._channel.close()
+
+    def remember(self, subject: str, value: object) -> None:
+        """Later attempts find it pickled in `Runtime.memos`."""
+        self.send(messages.Memo(subject, pickle.dumps(value, pickle.HIGHEST_PROTOCOL)))
 
     def warn(self, text: str) -> None:
         self.send(messages.Notice(text))
@@ -139,8 +166,14 @@ class ControllerClient:
                     self.workers_done.set()
                 case messages.Terminate():
                     self.terminating = True
-                case messages.Exit():
-                    return self._inbox.put(message)
+                case messages.Interrupt():
+                    self._inbox.put(message)
+                    for end_wait in self._interrupts:
+                        end_wait()
+                case messages.Rescue():
+                    self._orders.put(message)
+                case messages.Exit() | messages.Rejoin():
+                    return self._orders.put(message)
                 case _:
                     self._inbox.put(message)
         return self._on_lost()

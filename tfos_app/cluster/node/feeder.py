@@ -5,6 +5,7 @@ import math
 import threading
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,22 +13,22 @@ from tfos_app import storage
 from tfos_app.cluster import messages
 from tfos_app.cluster.channel import Channel, Secret, connect
 from tfos_app.cluster.messages import AttemptConfig
+from tfos_app.cluster.node.client import PeerLost
 from tfos_app.cluster.topology import Node, nodes_of
 from tfos_app.data.feed.cache import Pages, RowCache, Staging
 from tfos_app.data.feed.packed import Rows
-from tfos_app.data.feed.shard import Held
+from tfos_app.data.feed.partition import Partitioner
+from tfos_app.data.feed.shard import Dataset, Held
 from tfos_app.data.feed.shuffle import Shuffler, Wave
 from tfos_app.data.sources import Assignment, read_pieces
 from tfos_app.errors import StorageError
 from tfos_app.spec import Cluster
 
+ROWS = "rows"
+"""The cache's folder, in the scratch folder."""
 _END_OF_ROWS = "end of rows"
 # Enough for the set-up to try the model on.
 _FIRST_ROWS = 64
-
-
-class PeerLost(ConnectionError):
-    """Another node went away. That is a symptom, and the cause is elsewhere."""
 
 
 def staging_of(parent: str, node: Node) -> str:
@@ -42,7 +43,7 @@ def cache_of(
     moved: Callable[[], None],
 ) -> RowCache:
     """The agent fills it, and then its node reads it."""
-    (folder := scratch / "rows").mkdir(exist_ok=True)
+    (folder := scratch / ROWS).mkdir(exist_ok=True)
     cluster, uri = config.cluster, staging_of(config.staging, node)
     staging = Staging(uri, cluster.timeouts.storage_s, partial(tell, messages.Staging()))
     limit = math.inf if cluster.cache_gb is None else cluster.cache_gb * 1e9
@@ -51,8 +52,14 @@ def cache_of(
 
 class Feeder:
     def __init__(
-        self, config: AttemptConfig, node: Node, scratch: Path, tell: Callable[[object], None]
+        self,
+        config: AttemptConfig,
+        node: Node,
+        scratch: Path,
+        tell: Callable[[object], None],
+        earlier: "Feeder | None" = None,
     ) -> None:
+        """The files of the `earlier` attempt's cache are in this one's folder."""
         self._config, self._scratch, self._tell = config, scratch, tell
         self._nodes = nodes_of(config.cluster)
         self._position = self._nodes.index(node)
@@ -61,6 +68,9 @@ class Feeder:
         self._addresses: dict[Node, tuple[str, int]] = {}
         self._channels: dict[Node, Channel] = {}
         self._held: dict[str, Held] = {}
+        self._inherited: dict[str, Held] = earlier._held if earlier else {}
+        self._inherited_uri: str = (earlier or self)._cache.staging.uri
+        Held.withdraw_all(scratch)
         self._is_closed = False
         self.accept = self._shuffler.accept
         self.moved = False
@@ -99,14 +109,13 @@ class Feeder:
     def _fill(self, assignment: Assignment) -> bool:
         """False if the rows were to be kept for a restart, and could not be."""
         plan, last = assignment.partitioner, len(assignment.waves) - 1
-        if (kept := assignment.kept) and assignment.kept_in is not None:
-            rows = (page for uri in assignment.kept_in for page in self._kept(uri, kept.stored_as))
-            self._held[plan.dataset] = self._shuffler.deal_again(plan, kept, rows)
-            return True
-        if kept:
-            pages = Pages.staged(self._cache, kept.stored_as)
-            self._held[plan.dataset] = Held(kept, plan.lanes_at(self._position), pages)
-            return True
+        own = self._inherited.get(plan.dataset)
+        if own and not assignment.uses_own:
+            self._cache.discard(f"{own.dataset.stored_as}-")
+            own = None
+        if kept := assignment.kept:
+            self._held[plan.dataset] = self._regained(plan, kept, assignment.kept_in, own)
+            return not assignment.keep
         waves = [
             Wave(partial(read_pieces, plan, pieces, number, last), fraction)
             for number, (pieces, fraction) in enumerate(assignment.waves)
@@ -118,10 +127,32 @@ class Feeder:
                 self.wanted.wait()
         return not assignment.keep or self._keep(self._held[plan.dataset])
 
-    def _kept(self, uri: str, name: str) -> Iterator[Rows]:
-        staging = Staging(uri, self._config.cluster.timeouts.storage_s)
-        pages = Pages.staged(cache := RowCache(self._cache.folder, 0, staging), name)
+    def _regained(
+        self, plan: Partitioner, kept: Dataset, kept_in: list[str] | None, own: Held | None
+    ) -> Held:
+        if kept_in is not None:
+            others = (rows for uri in kept_in for rows in self._staged(uri, kept.stored_as))
+            placed = chain(self._given_up(own) if own else (), others)
+            return self._shuffler.deal_again(plan, kept, placed)
+        lanes = plan.lanes_at(self._position)
+        return own or Held(kept, lanes, Pages.staged(self._cache, kept.stored_as))
+
+    def _given_up(self, own: Held) -> Iterator[Rows]:
+        """Its files leave the disk as they are read."""
+        cache, pages = self._reader(self._cache.folder, self._inherited_uri), own.pages
+        for number in range(len(pages)):
+            yield pages.read(cache, number)
+            if number in pages.last_in_file and cache.holds(pages.file_of(number)):
+                self._cache.remove(pages.file_of(number))
+        self._cache.discard(f"{own.dataset.stored_as}-")
+
+    def _staged(self, uri: str, name: str) -> Iterator[Rows]:
+        # Not the cache's folder, since every node's files have the same names.
+        pages = Pages.staged(cache := self._reader(self._scratch, uri), name)
         return (pages.read(cache, number) for number in range(len(pages)))
+
+    def _reader(self, folder: Path, uri: str) -> RowCache:
+        return RowCache(folder, 0, Staging(uri, self._config.cluster.timeouts.storage_s))
 
     def _keep(self, held: Held) -> bool:
         try:

@@ -1,6 +1,7 @@
 """Everything that a job's function has on its node."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,17 @@ from tfos_app.spec import Cluster
 
 TRAINING_DATA = "train"
 VALIDATION_DATA = "validation"
+
+
+@dataclass
+class Survivor:
+    """What a node's process takes from one attempt to the next."""
+
+    attempts: int = 0
+    """Those that it has served before this one."""
+    snapshot: Any = None
+    rescue: Callable[[Mapping[str, bytes]], None] | None = None
+    """Takes the controller's memos, and stores the state."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +42,8 @@ class Runtime:
     secret: Secret
     source_types: Any = None
     """The Arrow schema of the training data's source, if that declares one."""
+    memos: Mapping[str, bytes] = field(default_factory=dict)
+    survivor: Survivor = field(default_factory=Survivor)
 
     @property
     def rank(self) -> int:

@@ -16,6 +16,7 @@ from typing import Any
 import psutil
 
 from tfos_app.cluster.launchers.commands import quoted_end
+from tfos_app.cluster.launchers.spark.tasks import executor_process
 from tfos_app.cluster.messages import AttemptConfig
 from tfos_app.cluster.node.agent import host_nodes
 from tfos_app.cluster.node.process import NodeResources
@@ -30,9 +31,10 @@ def detach(
     config: AttemptConfig, placed: Iterable[NodeResources], variables: Mapping[str, str]
 ) -> None:
     """In a task. It keeps its slot until all have one, so that no two tasks take the same."""
+    executor = executor_process()
     child = processes.start(
         processes.module_command(__name__),
-        send=pickle.dumps((config, list(placed), _executor_pid())),
+        send=pickle.dumps((config, list(placed), executor and executor.pid)),
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         env=processes.module_environment(variables),
@@ -45,10 +47,6 @@ def detach(
             if _FORMED in (output := output + line.decode(errors="replace")):
                 return
     raise marked_error(output) or LaunchError(f"an agent ended early{quoted_end(output)}")
-
-
-def _executor_pid() -> int | None:
-    return next((each.pid for each in psutil.Process().parents() if each.name() == "java"), None)
 
 
 def _end_with(pid: int) -> None:

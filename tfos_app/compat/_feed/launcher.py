@@ -9,7 +9,8 @@ from tfos_app.cluster.launchers import ALLOWED_GPUS, SPARK_FILES
 from tfos_app.cluster.launchers.base import Cancelled
 from tfos_app.cluster.launchers.spark import slots
 from tfos_app.cluster.launchers.spark import tasks as spark_tasks
-from tfos_app.cluster.launchers.spark.launcher import SparkLaunch, SparkLauncher
+from tfos_app.cluster.launchers.spark.launch import SparkLaunch
+from tfos_app.cluster.launchers.spark.launcher import SparkLauncher
 from tfos_app.cluster.messages import AttemptConfig
 from tfos_app.cluster.needs import COMPAT
 from tfos_app.compat._feed.agents import detach

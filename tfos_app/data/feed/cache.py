@@ -130,9 +130,13 @@ class RowCache:
     def remove(self, name: str) -> None:
         if not self.holds(name):
             return self.staging.remove(name)
-        size = (self.folder / name).stat().st_size
-        (self.folder / name).unlink()
-        return self._release(size)
+        self._release((self.folder / name).stat().st_size)  # first, as that may count the files
+        return (self.folder / name).unlink()
+
+    def discard(self, prefix: str) -> None:
+        """Removes from the disk, and not from the store, the files whose names begin so."""
+        for path in self.folder.glob(f"{prefix}*"):
+            self.remove(path.name)
 
     def _release(self, size: int) -> None:
         with self._lock:

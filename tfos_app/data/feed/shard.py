@@ -62,6 +62,11 @@ class Held:
         path.with_suffix(".draft").write_bytes(pickle.dumps(self))
         path.with_suffix(".draft").rename(path)
 
+    @staticmethod
+    def withdraw_all(scratch: Path) -> None:
+        for path in scratch.glob("*.held"):
+            path.unlink()
+
 
 @dataclass(frozen=True)
 class Shard:

@@ -4,7 +4,9 @@ The chief chooses the checkpoint and judges the call, so all workers resume from
 none does. The keys of a checkpoint and the fields of `TrainState` are a stored format.
 """
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -12,8 +14,9 @@ from tfos_app.cluster.node.runtime import TRAINING_DATA, Runtime
 from tfos_app.data.feed.shard import Dataset
 from tfos_app.errors import SpecError
 from tfos_app.models.saving.stored import is_finite
-from tfos_app.models.state import ModelState, assign, values_held, values_of
+from tfos_app.models.state import ModelState, assign, values_of
 from tfos_app.runs.checkpoints import Checkpoints, name_of
+from tfos_app.training.checkpoints import snapshots
 from tfos_app.training.checkpoints.fingerprint import Fingerprint
 from tfos_app.training.checkpoints.tables import TableCheckpoints, with_tables
 from tfos_app.training.checkpoints.writer import CheckpointWriter
@@ -86,13 +89,17 @@ class CheckpointManager:
 
     def latest(self) -> dict[str, Any] | None:
         """The chief chooses, so that all workers resume from the same one."""
-        found = None
+        found, held = None, self._held(self._runtime.memos)
+        self._runtime.survivor.snapshot = None
         if self._runtime.node.is_chief:
             with self._controller.under_storage_deadline():
-                found = self._checkpoints.newest(self._controller.warn, self._load_rows)
+                is_newest = held and self._checkpoints.committed()[-1:] == [held[0]]
+                newest = partial(self._checkpoints.newest, self._controller.warn, self._load_rows)
+                found = held if is_newest else newest()
         name = self._controller.from_chief(found[0] if found else None)
         if name is None:
             return None
+        found = held if held and held[0] == name else found
         with self._controller.under_storage_deadline():
             saved = found[1] if found else self._checkpoints.read(self._checkpoints.uri(name))
         if saved.get("stopped_by_caller") and self._has_other_driver_callbacks(saved):
@@ -101,6 +108,12 @@ class CheckpointManager:
             self._require_resumable(self._call.with_rows(self._rows), saved)
         self._controller.barrier()
         return dict(saved)
+
+    def _held(self, memos: Mapping[str, bytes]) -> tuple[str, dict[str, Any]] | None:
+        """This process's snapshot as a checkpoint, with its name."""
+        snapshot = self._runtime.survivor.snapshot
+        saved = snapshot and snapshot.checkpoint(memos)
+        return (name_of(saved["position"]["updates"]), saved) if saved else None
 
     def _has_other_driver_callbacks(self, saved: dict[str, Any]) -> bool:
         return saved.get("driver_callbacks") != self._config.driver_callbacks
@@ -113,8 +126,7 @@ class CheckpointManager:
 
     def _require_resumable(self, call: Fingerprint, saved: dict[str, Any]) -> None:
         config, runtime, position = self._config, self._runtime, TrainState(**saved["position"])
-        arrays = (each for each in (*saved["weights"], *saved["optimizer"]) if each is not None)
-        if not all(map(is_finite, arrays)):
+        if not _is_finite(saved):
             raise SpecError(
                 f"the run in {runtime.folder.uri} diverged: its newest checkpoint holds NaN or "
                 "infinity. Choose another run_dir."
@@ -169,26 +181,53 @@ class CheckpointManager:
 
     def save(self, position: TrainState, extras: dict[str, Any]) -> None:
         """Every worker calls this."""
-        state = self._state
-        own = {"statistics": values_of(state.statistics), "seeds": values_of(state.seeds)}
-        own["metrics"] = state.metrics.values()
-        workers = self._controller.to_chief(own)
-        if self._call:
+        if rest := self._all_but_arrays(position, extras):
             if self._stored_tables.exist:
                 self.writer.flush()  # this one builds on the last, which must not be passed over
-            snapshot = {
-                **asdict(self._call.with_rows(self._rows)),
-                "lease": self._runtime.lease_uri,
-                "driver_callbacks": self._config.driver_callbacks,
-                "position": asdict(position),
-                "layout": self._layout,
-                "order": self._order,
-                "weights": values_held(state.weights),
-                "optimizer": values_held(state.optimizer),
-                "tables": self._stored_tables.store(name_of(position.updates)),
-                "workers": workers,
-                **extras,
-            }
-            self.writer.submit(snapshot)
+            tables = self._stored_tables.store(name_of(position.updates))
+            self.writer.submit(rest | snapshots.arrays_of(self._state) | {"tables": tables})
         if self._stored_tables.exist:
             self._controller.barrier()  # no row may change until every owner has stored its own
+
+    def take_snapshot(self, position: TrainState, extras: dict[str, Any], is_idle: bool) -> None:
+        """Every worker calls this. `is_idle` says that the callbacks' files are uploaded."""
+        rest = self._all_but_arrays(position, extras | {"tables": None})
+        rest = rest if is_idle and self.writer.is_idle else None
+        snapshots.take(self._runtime, self._state, position.updates, extras["callbacks"], rest)
+
+    def rescue(self, memos: Mapping[str, bytes]) -> None:
+        """After a loss, on one worker: ends its uploads, and commits its snapshot if newer."""
+        with self._controller.under_storage_deadline():
+            self.writer.flush()
+            self.writer.before_commit()
+            held = self._held(memos)
+            if held and [held[0]] > self._checkpoints.committed()[-1:] and _is_finite(held[1]):
+                self.writer.submit(held[1])
+                self.writer.flush()
+                self._controller.inform(f"{self._runtime.node.name} has rescued {held[0]}")
+
+    def _all_but_arrays(
+        self, position: TrainState, extras: dict[str, Any]
+    ) -> dict[str, Any] | None:
+        """On the chief. Every worker calls this."""
+        state = self._state
+        own = {"statistics": values_of(state.statistics), "seeds": values_of(state.seeds)}
+        workers = self._controller.to_chief(own | {"metrics": state.metrics.values()})
+        if not self._call:
+            return None
+        return {
+            **asdict(self._call.with_rows(self._rows)),
+            "lease": self._runtime.lease_uri,
+            "driver_callbacks": self._config.driver_callbacks,
+            "position": asdict(position),
+            "layout": self._layout,
+            "order": self._order,
+            "workers": workers,
+            **extras,
+        }
+
+
+def _is_finite(saved: dict[str, Any]) -> bool:
+    statistics = (own["statistics"] for own in saved["workers"])
+    arrays = chain(saved["weights"], saved["optimizer"], *statistics)
+    return all(is_finite(each) for each in arrays if each is not None)

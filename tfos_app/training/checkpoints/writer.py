@@ -30,6 +30,10 @@ class CheckpointWriter:
         self.raise_if_failed()
         self._thread.submit(partial(self._commit, snapshot), key="newest")
 
+    @property
+    def is_idle(self) -> bool:
+        return self._thread.wait(0)
+
     def raise_if_failed(self) -> None:
         self._thread.raise_if_failed()
 

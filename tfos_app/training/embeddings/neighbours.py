@@ -12,8 +12,7 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tfos_app.cluster.node.client import ControllerClient
-from tfos_app.cluster.node.feeder import PeerLost
+from tfos_app.cluster.node.client import ControllerClient, PeerLost
 from tfos_app.data.columns import ALIGNMENT
 from tfos_app.models.embeddings.owner import Owner
 from tfos_app.models.embeddings.tables import Arguments

@@ -67,6 +67,8 @@ def _share_memory(
     leader_of = dict(zip(workers, controller.gather(here[0] if view else node), strict=True))
     group = [worker for worker in workers if leader_of[worker] == leader_of[node]]
     memory = SharedMemory(view, group.index(node), len(group)) if view and group[1:] else None
+    if memory:
+        controller.on_interrupt(memory.interrupt)
     return memory, leader_of
 
 
@@ -92,4 +94,6 @@ def _link_leaders(runtime: Runtime, leaders: Sequence[Node]) -> Network | None:
         runtime.controller.barrier()
         found = [links.connect(runtime, leaders[peer]) for peer in peers if peer < own]
         found += [arrivals.get() for peer in peers if peer > own]
+    for link in found:
+        runtime.controller.on_interrupt(link.hang_up)
     return Network({leaders.index(link.peer): link for link in found}, own, len(leaders))

@@ -36,6 +36,7 @@ typedef struct {
     Header *headers; /* followed by a slot for each worker, and one for the totals */
     int64_t rank, workers;
     double waited_s;
+    _Atomic int64_t is_interrupted; /* set by another thread */
 } Group;
 
 int64_t tfos_region_bytes(int64_t workers) {
@@ -59,12 +60,14 @@ static double now(void) {
     return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
 }
 
-/* A dead peer needs no check here: the controller sees it, and ends this process. */
-static void barrier(Group *group) {
+/* False once interrupted. A dead peer needs no other check: the controller sees it. */
+static bool barrier(Group *group) {
+    if (atomic_load(&group->is_interrupted)) return false;
     int64_t turn = atomic_fetch_add(&group->headers[group->rank].arrivals, 1) + 1;
     double began = now();
     for (int64_t peer = 0; peer < group->workers; peer++) {
         while (atomic_load(&group->headers[peer].arrivals) < turn) {
+            if (atomic_load(&group->is_interrupted)) return false;
             double waited = now() - began;
             if (waited < SPIN_S) {
                 sched_yield(); /* hands over the core, if the peer shares it */
@@ -75,16 +78,19 @@ static void barrier(Group *group) {
         }
     }
     group->waited_s += now() - began;
+    return true;
 }
 
 /* For what the workers pass each other in Python, between two operations. That times its own wait. */
-void tfos_barrier(Group *group) { barrier(&(Group){group->headers, group->rank, group->workers, 0}); }
+void tfos_barrier(Group *group) {
+    barrier(&(Group){.headers = group->headers, .rank = group->rank, .workers = group->workers});
+}
 
-/* The first barrier of an operation. If it gives false, it does so on all, and the end follows. */
+/* The first barrier of an operation. Where the widths differ, it gives false on all. */
 static bool agree(Group *group, int64_t rows, int64_t width) {
     group->headers[group->rank].rows = rows;
     group->headers[group->rank].width = width;
-    barrier(group);
+    if (!barrier(group)) return false;
     for (int64_t peer = 0; peer < group->workers; peer++) {
         if (group->headers[peer].width != width) {
             barrier(group);
@@ -128,7 +134,7 @@ static bool sum(Group *group, const char *in, char *out, int64_t bytes, Add *add
             if (so_far) add(totals + start, so_far, part, end - start);
             so_far = so_far ? totals + start : part;
         }
-        barrier(group);
+        if (!barrier(group)) return false;
         copy(out, at, totals, 0, size);
         at += size;
     } while (at < bytes);
@@ -136,7 +142,7 @@ static bool sum(Group *group, const char *in, char *out, int64_t bytes, Add *add
 }
 
 /* After `agree`, with the first piece in the slot. `out` is null if there is no room for it. */
-static void gather(Group *group, const char *in, char *out, int64_t rows, int64_t row_bytes) {
+static bool gather(Group *group, const char *in, char *out, int64_t rows, int64_t row_bytes) {
     int64_t at = 0, longest = 0;
     for (;;) {
         int64_t before = 0;
@@ -146,10 +152,10 @@ static void gather(Group *group, const char *in, char *out, int64_t rows, int64_
             before += bytes;
             longest = bytes > longest ? bytes : longest;
         }
-        barrier(group);
-        if ((at += SLOT_BYTES) >= longest) return;
+        if (!barrier(group)) return false;
+        if ((at += SLOT_BYTES) >= longest) return true;
         copy(slot_of(group, group->rank), 0, in, at, least(rows * row_bytes - at, SLOT_BYTES));
-        barrier(group);
+        if (!barrier(group)) return false;
     }
 }
 
@@ -248,8 +254,13 @@ typedef struct {
 
 static void *address_in(void *tensor) { return (void *)(intptr_t)*(int64_t *)TF_TensorData(tensor); }
 
+static const char *why_not(const Group *group) {
+    /* The controller knows that word, and looks for the cause elsewhere. */
+    return atomic_load(&group->is_interrupted) ? "PeerLost: the attempt was interrupted"
+                                               : "the workers exchange tensors of different shapes";
+}
+
 static const char *exchange(Call *call, bool sums) {
-    static const char *const DIFFERENT = "the workers exchange tensors of different shapes";
     void *values = call->inputs[0], *result;
     Group *group = address_in(call->inputs[1]);
     int type = TF_TensorType(values), rank = TF_NumDims(values);
@@ -272,15 +283,15 @@ static const char *exchange(Call *call, bool sums) {
     } else {
         copy(slot_of(group, group->rank), 0, in, 0, least(rows * row_bytes, SLOT_BYTES));
         /* Negative, so that it is never mistaken for a sum's. */
-        if (!agree(group, rows, -1 - row_bytes)) return DIFFERENT;
+        if (!agree(group, rows, -1 - row_bytes)) return why_not(group);
         dims[0] = 0;
         for (int64_t peer = 0; peer < group->workers; peer++) dims[0] += group->headers[peer].rows;
         size_t bytes = (size_t)(dims[0] * row_bytes);
         result = TF_AllocateOutput(call->context, 0, type, dims, rank, bytes, call->status);
-        gather(group, in, result ? TF_TensorData(result) : NULL, rows, row_bytes);
+        is_agreed = gather(group, in, result ? TF_TensorData(result) : NULL, rows, row_bytes);
     }
     TF_DeleteTensor(result);
-    return is_agreed ? NULL : DIFFERENT;
+    return is_agreed ? NULL : why_not(group);
 }
 
 static const char *call_sum(Call *call) { return exchange(call, true); }

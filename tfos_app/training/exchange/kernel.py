@@ -23,6 +23,7 @@ class Group(ctypes.Structure):
         ("rank", ctypes.c_int64),
         ("workers", ctypes.c_int64),
         ("waited_s", ctypes.c_double),
+        ("is_interrupted", ctypes.c_int64),
     )
 
 

@@ -17,7 +17,8 @@ from typing import Any
 import numpy as np
 
 from tfos_app.cluster import channel
-from tfos_app.cluster.node.feeder import PeerLost, reach
+from tfos_app.cluster.node.client import PeerLost
+from tfos_app.cluster.node.feeder import reach
 from tfos_app.cluster.node.runtime import Runtime
 from tfos_app.cluster.topology import Node
 from tfos_app.data.columns import Array, aligned_empty
@@ -33,7 +34,7 @@ _SMALL_BYTES = 16 << 10
 
 class Link:
     def __init__(self, connection: channel.Channel, peer: Node) -> None:
-        self.peer = peer
+        self.peer, self.hang_up = peer, connection.hang_up
         self._socket, self._encryptor, self._decryptor = connection.take_over()
         self._buffer = memoryview(bytearray(_RECORD_BYTES + channel.TAG_BYTES))
 

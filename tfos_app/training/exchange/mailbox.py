@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfos_app.cluster.node.feeder import PeerLost
+from tfos_app.cluster.node.client import PeerLost
 from tfos_app.data.columns import ALIGNMENT, Array, aligned_empty
 from tfos_app.training.exchange.in_graph import in_python
 from tfos_app.training.exchange.shared_memory import Region

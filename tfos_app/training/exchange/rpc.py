@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tfos_app.cluster.node.client import describe
-from tfos_app.cluster.node.feeder import PeerLost
+from tfos_app.cluster.node.client import PeerLost, describe
 from tfos_app.cluster.node.runtime import Runtime
 from tfos_app.data.columns import Array
 from tfos_app.models.tensors import as_tensor

@@ -78,6 +78,10 @@ class SharedMemory(Transport):
         """In Python, at the same place among the sums and gathers on every worker."""
         kernel.load().tfos_barrier(ctypes.byref(self._group))
 
+    def interrupt(self) -> None:
+        """From any thread: makes the present and every later sum or gather fail."""
+        self._group.is_interrupted = 1
+
     def _take_waits(self) -> float:
         seconds, self._group.waited_s = self._group.waited_s, 0.0
         return float(seconds)

@@ -28,7 +28,7 @@ class Uploader:
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime, self._thread = runtime, BackgroundThread("callback-files")
-        self.flush = self._thread.flush
+        self.flush, self.wait = self._thread.flush, self._thread.wait
 
     def put(self, local: Path, uri: str) -> None:
         """Takes `local` away."""

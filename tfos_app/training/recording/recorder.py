@@ -81,6 +81,10 @@ class Recorder:
         """A checkpoint says that these files were written, so it is committed after them."""
         self._uploader.flush()
 
+    @property
+    def is_idle(self) -> bool:
+        return self._uploader.wait(0)
+
     def state(self) -> dict[str, Any]:
         self._collect()
         own = {"curves": self._curves.state()} if self._curves else {}

@@ -237,8 +237,13 @@ class Demand:
     def __init__(self, context: SparkContext, tasks: int, wanted: int) -> None:
         ratio = context.getConf().get("spark.dynamicAllocation.executorAllocationRatio", "1")
         self._context = context
-        self._extra = math.ceil(wanted / float(ratio)) - tasks if is_dynamic(context) else 0
+        self._total = math.ceil(wanted / float(ratio)) if is_dynamic(context) else 0
         self._job: Any = None
+        self.count_on(tasks)
+
+    def count_on(self, tasks: int) -> None:
+        self.withdraw()
+        self._extra = self._total - tasks
 
     def keep_up(self) -> None:
         """Call it again and again: a slot that a node passes over lets the empty tasks finish."""

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable
 
+import psutil
 from pyspark import BarrierTaskContext, TaskContext
 
 from tfos_app.cluster.launchers.spark.slots import Layout
@@ -48,9 +49,22 @@ def _address(context: TaskContext, config: AttemptConfig, layout: Layout) -> str
     if layout.is_local:
         return resolve_host(config.controller[0])
     name = os.environ.get("SPARK_LOCAL_IP")
-    if name in (None, "", "0.0.0.0") and isinstance(context, BarrierTaskContext):
-        name = context.getTaskInfos()[context.partitionId()].address.rpartition(":")[0]
+    if name in (None, "", "0.0.0.0"):
+        name = _executor_host(context)
     return resolve_host(name) if name and name != "0.0.0.0" else None
+
+
+def _executor_host(context: TaskContext) -> str | None:
+    if isinstance(context, BarrierTaskContext):
+        return context.getTaskInfos()[context.partitionId()].address.rpartition(":")[0]
+    # A plain task is not told, and every cluster manager starts an executor with this option.
+    executor = executor_process()
+    words = executor.cmdline() if executor else []
+    return words[words.index("--hostname") + 1] if "--hostname" in words else None
+
+
+def executor_process() -> psutil.Process | None:
+    return next((each for each in psutil.Process().parents() if each.name() == "java"), None)
 
 
 def task_gpus(most: int | None = None) -> tuple[str, ...]:

@@ -24,7 +24,8 @@ from pyspark import RDD, SparkContext, TaskContext
 from tfos_app.cluster.channel import Channel, connect, serve
 from tfos_app.cluster.launchers.base import Cancelled
 from tfos_app.cluster.launchers.spark import slots
-from tfos_app.cluster.launchers.spark.launcher import SparkLaunch, SparkLauncher
+from tfos_app.cluster.launchers.spark.launch import SparkLaunch
+from tfos_app.cluster.launchers.spark.launcher import SparkLauncher
 from tfos_app.cluster.launchers.spark.slots import Layout
 from tfos_app.cluster.launchers.spark.tasks import spark_scratch, task_gpus
 from tfos_app.cluster.messages import AttemptConfig
@@ -42,6 +43,8 @@ _END = b""
 
 
 class TensorFlowOnSparkLauncher(SparkLauncher):
+    _may_divide = False  # the package reserves all executors at once
+
     def check(self) -> None:
         _package()
         conf = self._context.getConf()
