@@ -13,7 +13,7 @@ class Contender:
     name: str
     label: str
     entry: str  # module:function, under benchmarks.contenders
-    epochs: int = 1  # enough for a few seconds of steady state
+    epochs: int = 1  # for some seconds of steady state; `fit` tries XLA only from eight on
     peer: bool = False  # runs in the peers' environment
     needs: tuple[str, ...] = ()  # entries that write its input, run once and untimed
     network: str = "dense"
@@ -113,17 +113,17 @@ PEERS = Suite(
         ours("wide", "two hosts, 25 million weights", "across_hosts", 3, "wide"),
         rival("ddp-wide", "PyTorch DDP, 25 million weights", "torch_ddp:across_hosts", 3, "wide"),
         peer("tf-keras-ps", "tf_keras, ParameterServerStrategy", "tf_keras_ps:measure", 3),
-        ours("async", "asynchronous", "asynchronous", 16),
+        ours("async", "asynchronous", "asynchronous", 61),
         Contender("limit-conv", f"no exchange, {CONV}", "no_exchange:measure", 4, network=CONV),
         ours("conv", CONV, "synchronous", 4, CONV),
         Contender(
             "limit-transformer",
             f"no exchange, {ATTENDS}",
             "no_exchange:measure",
-            4,
+            16,
             network=ATTENDS,
         ),
-        ours("transformer", ATTENDS, "synchronous", 4, ATTENDS),
+        ours("transformer", ATTENDS, "synchronous", 16, ATTENDS),
     ),
     figures=(ROWS, UPDATES, CALL_TIME),
     ratios=(

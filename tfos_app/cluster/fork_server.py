@@ -75,6 +75,18 @@ class ForkServer:
                 client.send(b"%d" % os.waitstatus_to_exitcode(status))
             del self._forks[pid]
             self._idle_until = time.monotonic() + IDLE_S
+            if not (self._forks or "pyspark.sql" in sys.modules):
+                self._import_spark()
+
+    def _import_spark(self) -> None:
+        """Users' modules often do, and each node would compile it anew from Spark's archive.
+
+        It waits until the first nodes have ended, so that it does not hold them up.
+        """
+        with contextlib.suppress(ImportError):
+            importlib.import_module("pyspark.sql")
+        _forget_archives()
+        self._imported = _imported_files() | self._imported
 
     def _serve(self, client: socket.socket) -> None:
         """A client that is turned away starts its node afresh."""
@@ -139,14 +151,18 @@ def _imported_files() -> dict[str, int | None]:
     return found
 
 
+def _forget_archives() -> None:
+    """Or each fork would read them again, and Spark puts a large jar on the path."""
+    for entry, finder in [*sys.path_importer_cache.items()]:
+        if isinstance(finder, zipimport.zipimporter):
+            del sys.path_importer_cache[entry]
+
+
 def main(listener: str, session: str, preload: str) -> None:
     watched = psutil.Process(int(session))
     import_tensorflow()
     pkgutil.resolve_name(preload)()
-    # Invalidating one would read its archive again, and Spark puts a large jar on the path.
-    for entry, finder in [*sys.path_importer_cache.items()]:
-        if isinstance(finder, zipimport.zipimporter):
-            del sys.path_importer_cache[entry]
+    _forget_archives()
     ForkServer(socket.socket(fileno=int(listener)), watched).run()
     os._exit(0)  # unloading TensorFlow takes a second
 

@@ -23,12 +23,16 @@ from tfos_app.errors import SpecError
 MAX_NESTING = 8
 # From this size on, sparse vectors stay sparse.
 _WIDE_VECTOR = 4096
+_NUMBERS = {pa.int32(), pa.int64(), pa.float32(), pa.float64()}
 _MICROSECOND = datetime.timedelta(microseconds=1)
 _EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
 
 
 def column_of(name: str, values: pa.Array, fill: Any = None, is_record: bool = False) -> Values:
     """With `is_record` every row is a list, and lists that all have one value become scalars."""
+    # A wide table has many of these in each batch.
+    if fill is None and values.type in _NUMBERS and len(values) and not values.null_count:
+        return values.to_numpy()
     try:
         if vectors.is_vector(values.type) and vectors.is_wide_and_sparse(values, _WIDE_VECTOR):
             return _sparse(name, values, fill)

@@ -114,7 +114,9 @@ def problem_with(name: str, kind: ColumnType, takes_nulls: bool = False) -> str 
 
 def source_of(name: str, present: Collection[str]) -> str | None:
     """The longest start of a name that is among those, and ends before a dot or a bracket."""
-    ends = [len(name), *(n for n in reversed(range(len(name))) if name[n] in ".[")]
+    if name in present:
+        return name
+    ends = (n for n in reversed(range(len(name))) if name[n] in ".[")
     return next((name[:end] for end in ends if name[:end] in present), None)
 
 

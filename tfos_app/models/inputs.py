@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 import keras
@@ -251,7 +252,21 @@ def _joined(names: Sequence[str], columns: Mapping[str, Any], dtype: str) -> Any
         tensor = dense(_cast(name, tensor, dtype))
         return tf.reshape(tensor, (-1, math.prod(tensor.shape[1:])))
 
-    return tf.concat(_each(flat, ((name, columns[name]) for name in names)), 1)
+    def scalar_type(name: str) -> Any:
+        tensor = columns[name]
+        is_scalar = isinstance(tensor, tf.Tensor) and tensor.shape.rank == 1
+        return (
+            tensor.dtype
+            if is_scalar and (tensor.dtype == tf.string) == (dtype == "string")
+            else None
+        )
+
+    # Tracing takes its time by the operation, so neighbours of one type share theirs.
+    parts: list[tuple[str, Any]] = []
+    for kind, run in groupby(names, scalar_type):
+        pairs = [(name, columns[name]) for name in run]
+        parts += [(pairs[0][0], tf.stack([each for _, each in pairs], 1))] if kind else pairs
+    return tf.concat(_each(flat, parts), 1)
 
 
 def _fitted(columns: Mapping[str, Any], pairs: Iterable[tuple[str, Any]]) -> list[Any]:

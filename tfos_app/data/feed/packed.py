@@ -122,7 +122,7 @@ class Rows:
     def __len__(self) -> int:
         return int(self.table.num_rows)
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         return int(self.table.nbytes)
 

@@ -65,7 +65,9 @@ class Sorter:
         self._runs.append(writer.flush())
 
     def _merged(self, runs: Sequence[Pages]) -> Iterator[Rows]:
-        readers = [_RunReader(self._cache, run) for run in runs]
+        # A round has a fixed cost, so with few runs it takes several pages of each.
+        pages = max(1, _MERGE_BYTES // (2 * PAGE_BYTES * len(runs)))
+        readers = [_RunReader(self._cache, run, pages) for run in runs]
         while readers := [reader for reader in readers if reader.top_up()]:
             # Every row up to the least of the last ones is in memory.
             bound = min(reader.last for reader in readers)
@@ -74,14 +76,17 @@ class Sorter:
 
 
 class _RunReader:
-    def __init__(self, cache: RowCache, run: Pages) -> None:
+    def __init__(self, cache: RowCache, run: Pages, pages: int) -> None:
         self._cache, self._run, self._next = cache, run, 0
+        # A page of one huge row counts as many.
+        self._pages = max(1, min(pages, pages * PAGE_BYTES // int(np.median(run.table[:, 2]))))
         self._head = self._read()
 
     def top_up(self) -> bool:
-        """Whether rows are left. With half a page from each run, a round of the merge gets far."""
-        if self._next < len(self._run) and 2 * len(self._head) < self._run.table[self._next, 3]:
-            self._head = concat([part for part in (self._head, self._read()) if len(part)])
+        """Whether rows are left. With half a read from each run, a round of the merge gets far."""
+        ahead = self._run.table[self._next : self._next + self._pages, 3]
+        if 2 * len(self._head) < ahead.sum():
+            self._head = concat([*filter(len, [self._head]), *(self._read() for _ in ahead)])
         return len(self._head) > 0
 
     @property

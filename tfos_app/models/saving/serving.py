@@ -6,7 +6,8 @@ doubles, and `NULL_TEXT` among strings. An Example simply lacks the feature.
 
 import inspect
 import math
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -89,14 +90,21 @@ class Serving:
     def _from_examples(self, serialized: Any) -> Any:
         features = {n: tf.io.RaggedFeature(_feature_type(k)) for n, k in self._kinds.items()}
         parsed = tf.io.parse_example(serialized, features)
-        return self._bare(self._features({n: self._shaped(n, v) for n, v in parsed.items()}))
+        columns = {n: self._shaped(n, parsed[n]) for n, kind in self._kinds.items() if kind.shape}
+        for names in self._scalars:
+            columns |= zip(names, self._one_each(names, [*map(parsed.get, names)]), strict=True)
+        return self._bare(self._features({name: columns[name] for name in self._kinds}))
 
     def _features(self, columns: Mapping[str, Any]) -> Any:
         least = {LONGEST + n: np.int64(size) for n, size in self.stored.pad_to.items()}
         return self._inputs.features(self._prepared(columns) | least)
 
     def _prepared(self, columns: Mapping[str, Any]) -> dict[str, Any]:
-        batch = {name: self._filled(name, values) for name, values in columns.items()}
+        batch = {n: self._filled([n], v) if self._kinds[n].shape else v for n, v in columns.items()}
+        for names in self._scalars:
+            if self._may_lack(names[0]):
+                filled = self._filled(names, tf.stack([columns[name] for name in names], 1))
+                batch |= zip(names, tf.unstack(filled, axis=1), strict=True)
         if not self.preprocess:
             return batch
         rows = rows_of(next(iter(batch.values())))
@@ -113,15 +121,18 @@ class Serving:
             for name in like
         }
 
-    def _filled(self, name: str, values: Any) -> Any:
-        fill, kind = self.stored.fill.get(name), self._kinds[name]
+    def _filled(self, names: Sequence[str], values: Any) -> Any:
+        """`values` is one column, or some of the `_scalars` side by side."""
+        fills, kind = [*map(self.stored.fill.get, names)], self._kinds[names[0]]
         if is_ragged(values):
-            return values.with_flat_values(self._filled(name, values.flat_values))
-        if fill is not None and not isinstance(fill, list):
+            return values.with_flat_values(self._filled(names, values.flat_values))
+        if fills[0] is not None and not isinstance(fills[0], list):
             if kind.is_text:
-                values = tf.where(values == NULL_TEXT, fill, values)
+                values = tf.where(values == NULL_TEXT, fills, values)
             elif values.dtype.is_floating:
-                values = tf.where(tf.math.is_nan(values), np.array(fill, values.dtype.name), values)
+                values = tf.where(
+                    tf.math.is_nan(values), np.array(fills, values.dtype.name), values
+                )
         return values if kind.is_text or kind.has_nulls else tf.cast(values, kind.numpy_type)
 
     def _lists(self, columns: Mapping[str, Any]) -> dict[str, Any]:
@@ -141,9 +152,7 @@ class Serving:
             items = tf.reshape(flat.values, (-1, *inner))
             return tf.RaggedTensor.from_row_lengths(items, flat.row_lengths() // math.prod(inner))
         size, counts = math.prod(size or 0 for size in kind.shape), flat.row_lengths()
-        may_lack = kind.has_nulls or (
-            fill is not None and isinstance(fill, list) == bool(kind.shape)
-        )
+        may_lack = self._may_lack(name)
         fits = tf.reduce_all((counts == size) | ((counts == 0) & may_lack))
         with tf.control_dependencies([tf.Assert(fits, [f"{name!r} must have {size} values"])]):
             values = tf.reshape(flat.to_tensor(shape=(None, size)), (-1, *kind.shape))
@@ -151,6 +160,30 @@ class Serving:
             return values
         stand_in = np.array(np.nan if fill is None else fill, dtype.as_numpy_dtype)
         return tf.where(tf.reshape(counts == 0, (-1, *[1] * len(kind.shape))), stand_in, values)
+
+    def _one_each(self, names: Sequence[str], features: Sequence[Any]) -> list[Any]:
+        """The same for some of the `_scalars`."""
+        dtype, may_lack = self._specs[names[0]].dtype, self._may_lack(names[0])
+        splits = tf.stack([each.row_splits for each in features])
+        counts = splits[:, 1:] - splits[:, :-1]
+        misfits = tf.reduce_any((counts != 1) & ((counts != 0) | (not may_lack)), 1)
+        errors = tf.boolean_mask([f"{name!r} must have 1 values" for name in names], misfits)
+        with tf.control_dependencies([tf.Assert(tf.size(errors) == 0, [errors])]):
+            values = tf.cast(tf.concat([each.values for each in features], 0), dtype)
+        if not may_lack:
+            return [*tf.unstack(tf.reshape(values, (len(names), -1)))]
+        fills = [np.nan if fill is None else fill for fill in map(self.stored.fill.get, names)]
+        stand_ins = tf.constant(np.array(fills, dtype.as_numpy_dtype), dtype)[:, None]
+        whole = tf.broadcast_to(stand_ins, tf.shape(counts))
+        return [
+            *tf.unstack(
+                tf.tensor_scatter_nd_update(whole, tf.where(counts == 1), values), len(names)
+            )
+        ]
+
+    def _may_lack(self, name: str) -> bool:
+        kind, fill = self._kinds[name], self.stored.fill.get(name)
+        return kind.has_nulls or (fill is not None and isinstance(fill, list) == bool(kind.shape))
 
     def _verify(self) -> None:
         """Tracing can succeed and be wrong, as when it turns a batch's size into a constant."""
@@ -210,6 +243,17 @@ class Serving:
             elif None in wanted.shape[1:] and len(wanted.shape[1:]) == len(kinds[name].shape):
                 kinds[name] = replace(kinds[name], shape=tuple(wanted.shape[1:]))
         return kinds
+
+    @cached_property
+    def _scalars(self) -> list[list[str]]:
+        """In groups that share their operations, or a wide table would take long to trace."""
+        groups = defaultdict(list)
+        for name, kind in self._kinds.items():
+            if not kind.shape:
+                is_filled = self.stored.fill.get(name) is not None
+                key = kind.dtype, kind.has_nulls, is_filled, self._may_lack(name)
+                groups[*key, self._specs[name].dtype].append(name)
+        return [*groups.values()]
 
     @cached_property
     def _specs(self) -> dict[str, Any]:

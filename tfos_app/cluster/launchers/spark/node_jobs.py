@@ -5,20 +5,22 @@ once a shuffle's output is gone. The jobs share the stages that compute their pa
 """
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from pyspark import RDD, InheritableThread, SparkContext
+from pyspark import RDD, InheritableThread, SparkContext, TaskContext
 
 from tfos_app.cluster.launchers.base import Lost
 from tfos_app.cluster.launchers.spark import slots, tasks
 from tfos_app.cluster.launchers.spark.launch import DESCRIPTION, SparkLaunch, explain
 from tfos_app.cluster.messages import AttemptConfig
 from tfos_app.cluster.topology import Node, nodes_of
+from tfos_app.system import processes
 
 _MOST_TRIES = 8
+_ACCOUNT_S = 1
 
 
 @dataclass
@@ -75,7 +77,7 @@ class NodeJobs(SparkLaunch):
             job.thread.join()
 
     def _submit(self, inputs: RDD[bytes], nodes: Sequence[Node]) -> None:
-        task = partial(tasks.host, self._config, self._layout)
+        task = partial(_host_once, self._config, self._layout)
         for node in nodes:
             job = _Job(node, f"{self.tag}-{len(self._jobs)}")
             partition = self._layout.nodes_by_task.index((node,))
@@ -84,18 +86,21 @@ class NodeJobs(SparkLaunch):
             job.thread.start()
             self._jobs.append(job)
 
-    def _run_job(self, job: _Job, run: Callable[[], object]) -> None:
+    def _run_job(self, job: _Job, run: Callable[[], list[bool]]) -> None:
         try:
             for tag in (self.tag, job.tag):
                 self._context.addJobTag(tag)
             self._context.setJobDescription(DESCRIPTION)
-            run()
+            if run():
+                # Spark's account of the failure comes a moment later.
+                processes.wait_until(lambda: self._look_for_failure(job), _ACCOUNT_S)
+                self._note_failure(job, Lost("Spark had to run its task again"))
         except Exception as error:
             self._note_failure(job, error)
 
     def _note_failure(self, job: _Job, error: Exception) -> None:
         if not job.failure:
-            cause = explain(error, ())
+            cause = error if isinstance(error, Lost) else explain(error, ())
             job.failure = Lost(str(cause), job.node) if isinstance(cause, Lost) else cause
             self._failed.append(job)
 
@@ -107,14 +112,27 @@ class NodeJobs(SparkLaunch):
             super()._look()
 
     def _look_at_agents(self, stage: Any) -> None:
-        """Spark would run a failed task again, and say nothing before its last try."""
-        if not stage.numFailedTasks():
-            return
-        jvm_context = self._context._jsc.sc()
-        tried = jvm_context.statusStore().taskList(stage.stageId(), stage.attemptId(), _MOST_TRIES)
-        failed = [t for t in map(tried.apply, range(tried.size())) if t.status() == "FAILED"]
-        for job in self._jobs if failed else ():
-            if stage.stageId() in self._stages_of(job.tag):
-                task = failed[-1]
+        """A failed task may wait long for a slot to run again in, and its job says nothing."""
+        for job in self._jobs if stage.numFailedTasks() else ():
+            if stage.stageId() == max(self._stages_of(job.tag), default=None):
+                self._look_for_failure(job)
+
+    def _look_for_failure(self, job: _Job) -> Exception | None:
+        store = self._context._jsc.sc().statusStore()
+        stage = store.lastStageAttempt(max(self._stages_of(job.tag)))
+        tried = store.taskList(stage.stageId(), stage.attemptId(), _MOST_TRIES)
+        for task in map(tried.apply, range(tried.size())):
+            if task.status() == "FAILED":
                 where = f"(TID {task.taskId()}) ({task.host()} executor {task.executorId()})"
                 self._note_failure(job, RuntimeError(f"{where}: {task.errorMessage().get()}"))
+        return job.failure
+
+
+def _host_once(
+    config: AttemptConfig, layout: slots.Layout, payloads: Iterable[bytes]
+) -> list[bool]:
+    """Only the controller replaces a node. So a task that runs again just says that it does."""
+    if (context := TaskContext.get()) and context.attemptNumber():
+        return [True]
+    tasks.host(config, layout, payloads)
+    return []
