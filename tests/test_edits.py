@@ -196,6 +196,7 @@ def test_an_edit_in_a_module_that_a_function_imports_is_seen(tmp_path, monkeypat
     assert digest_with("def scaled(batch): return batch - 1") != first
 
 
+@pytest.mark.full
 def test_a_digest_is_the_same_in_every_process():
     program = """
 from tfos_app.training.code_digest import digest

@@ -33,6 +33,7 @@ def owners_in(run_dir):
     return len({name.rpartition("-")[2] for name in json.loads(marker.read_text())["rows"]})
 
 
+@pytest.mark.full
 def test_workers_share_the_tables(tmp_path):
     equals_keras(tmp_path, recommenders.stock, tfos.Cluster(2), validation=clicks(15, 1))
     assert owners_in(tmp_path) == 2

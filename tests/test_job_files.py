@@ -82,6 +82,7 @@ def test_a_command_can_listen_on_its_port(tmp_path):
 FAIL = 'if [ $TASK_INDEX = 1 ]; then echo no data; exit 3; fi; sleep $WAIT; touch "done-$TASK_ROLE"'
 
 
+@pytest.mark.full
 def test_abort_on_fail(tmp_path):
     keys = {"Roles": ROLES[1:], "Cmd": FAIL, "status": 1}
     printed = launch(tmp_path, Env={"WAIT": 200}, **keys)

@@ -247,3 +247,48 @@ def test_a_server_follows_what_is_published(tmp_path):
     np.testing.assert_allclose(
         tfos.load_model(tmp_path / "models").predict(ROWS), newest(), 0, 1e-6
     )
+
+
+def test_each_of_many_scalars_keeps_its_own_value_and_fill(tmp_path):
+    def build():
+        numbers, towns = keras.Input((5,), name="numbers"), keras.Input((2,), dtype="string")
+        found = layers.StringLookup(vocabulary=["x", "y", "z"])(towns)
+        joined = layers.Concatenate()([numbers, keras.ops.cast(found, "float32")])
+        model = keras.Model([numbers, towns], layers.Dense(1)(joined))
+        model.compile("sgd", "mse")
+        return model
+
+    def stacked(batch):
+        numbers = [tf.cast(batch[name], "float32") for name in "abcde"]
+        return {"numbers": tf.stack(numbers, 1), "towns": tf.stack([batch["s"], batch["t"]], 1)}
+
+    columns = {
+        "a": [0.5, None, 1.5],
+        "b": [None, None, 2.5],
+        "c": [1.0, 2.0, 3.0],
+        "d": [3, 4, None],
+        "e": [7.0, 8.0, 9.0],
+        "s": ["x", None, "y"],
+        "t": [None, "x", "x"],
+    }
+    result = tfos.fit(
+        build,
+        pa.table(columns | {"y": [0.0, 1.0, 0.0]}),
+        x=["numbers", "towns"],
+        y="y",
+        preprocess=lambda batch: {**batch, **stacked(batch)},
+        fill={"a": -1, "b": -2, "d": 9, "s": "z", "t": "y"},
+        cluster=on_this_machine(1),
+        run_dir=tmp_path,
+    )
+    model, folder = result.load_model(), tmp_path / "saved_model"
+    numbers = np.array([[0.5, -2, 1, 3, 7], [-1, -2, 2, 4, 8], [1.5, 2.5, 3, 9, 9]])
+    expected = model.model(
+        [tf.constant(numbers), tf.constant([["x", "y"], ["z", "x"], ["y", "x"]])]
+    )
+    for answer in served(str(folder), columns).values():
+        np.testing.assert_allclose(answer, expected, 0, 1e-5)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="'c' must have 1 value"):
+        example = tf.train.Example()
+        example.features.feature["e"].float_list.value.append(1)
+        tf.saved_model.load(folder).examples([example.SerializeToString()])

@@ -8,10 +8,12 @@ import signal
 import sys
 import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 import tfos_app as tfos
@@ -133,7 +135,7 @@ def table():
 
 @dataclass(frozen=True)
 class Training:
-    """It notes in `folder` who took which step, and the chief stops once for a loss."""
+    """It notes in `folder` who took which step, and all workers stop once for a loss."""
 
     folder: Path
     is_random: bool = True
@@ -142,7 +144,8 @@ class Training:
         import keras
 
         def step_ended(batch, logs):
-            self.note(pauses)
+            if pauses:
+                self.note()
 
         (self.folder / "steps").mkdir(exist_ok=True)
         callbacks = [
@@ -173,28 +176,22 @@ class Training:
         BUILDS.append(weakref.ref(model))
         return model
 
-    def note(self, pauses):
+    def note(self):
         step = int(BUILDS[-1]().optimizer.iterations)
-        config = json.loads(os.environ["TF_CONFIG"])
-        rank, size = config["task"]["index"], len(config["cluster"]["worker"])
-        if not pauses:
-            return
         with (self.folder / "steps" / str(os.getpid())).open("a") as file:
-            file.write(f"{json.dumps([step, rank, size])}\n")
+            file.write(f"{step}\n")
         if not (self.folder / "lost").exists():
             # Past the time for a snapshot, and short of that for an elastic run's checkpoint.
             time.sleep(2.1 * (step == LAST_STEP - 3))
             if step == LAST_STEP:
-                self.pause(rank)
+                self.pause(json.loads(os.environ["TF_CONFIG"])["task"]["index"])
 
     def pause(self, rank):
         (self.folder / f"paused-{rank}").write_text(str(os.getpid()))
-        processes.wait_until((self.folder / "lost").exists, "the loss")
+        processes.wait_until((self.folder / "lost").exists, "the loss", 60)
 
     def lose(self, rank, workers, kill):
         """`kill` gets that worker's process."""
-        import psutil
-
         files = [self.folder / f"paused-{n}" for n in range(workers)]
         processes.wait_until(lambda: all(f.exists() and f.read_text() for f in files), "the pause")
         kill(victim := psutil.Process(int(files[rank].read_text())))
@@ -203,22 +200,18 @@ class Training:
         return [int(file.read_text()) for n, file in enumerate(files) if n != rank]
 
     def steps_of(self, pid):
-        lines = (self.folder / "steps" / str(pid)).read_text().splitlines()
-        return [json.loads(line) for line in lines]
+        return [*map(int, (self.folder / "steps" / str(pid)).read_text().split())]
 
     def assert_went_on(self, survivors):
         """In their own processes, from a snapshot within the epoch."""
         for pid in survivors:
-            steps = [step for step, _, _ in self.steps_of(pid)]
-            again = steps[LAST_STEP:]
+            again = self.steps_of(pid)[LAST_STEP:]
             assert again == [*range(again[0], EPOCHS * ROWS // BATCH_SIZE + 1)]
             assert LAST_STEP - 3 < again[0] <= LAST_STEP + 1
             assert (self.folder / f"leaks-{pid}").read_text() == "0"
 
 
 def disturbed(training, data, cluster, rank, kill):
-    from concurrent.futures import ThreadPoolExecutor
-
     with ThreadPoolExecutor() as pool:
         survivors = pool.submit(training.lose, rank, cluster.most_workers, kill)
         outcome = training.fit(data, cluster)
@@ -268,6 +261,15 @@ def test_the_others_outlast_an_executor(tmp_path):
         training.folder.mkdir()
         expected = training.fit(frame_of(spark), cluster, "undisturbed", pauses=False)
         assert_equal(disturbed(training, frame_of(spark), cluster, 0, kill_executor), expected)
+        # Spark computes these rows again, for fresh nodes, and they start from the snapshot.
+        training, table_uri = Training(tmp_path / "recomputed"), (tmp_path / "table").as_uri()
+        training.folder.mkdir()
+        frame_of(spark).write.parquet(table_uri)
+        with ThreadPoolExecutor() as pool:
+            pool.submit(training.lose, 1, 2, kill_executor)
+            assert_equal(training.fit(spark.read.parquet(table_uri), cluster), expected)
+        firsts = [training.steps_of(file.name)[0] for file in training.folder.glob("steps/*")]
+        assert sorted(first > LAST_STEP - 3 for first in firsts) == [False, False, True, True]
 
     def shrinking(spark):
         def take_away(node):

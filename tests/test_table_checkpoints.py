@@ -167,6 +167,7 @@ def test_a_stored_run_goes_on_with_its_table(tmp_path, in_process, monkeypatch, 
 
 
 @pytest.mark.parametrize("start", ["model.keras", "checkpoints/step-000000000004"])
+@pytest.mark.full
 def test_the_next_day_starts_from_the_tables(tmp_path, in_process, monkeypatch, start):
     def train(day, **options):
         rows, cluster = as_file(tmp_path / f"rows-{day}", days[day]), on_this_machine(1)

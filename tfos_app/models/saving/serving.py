@@ -167,7 +167,7 @@ class Serving:
         splits = tf.stack([each.row_splits for each in features])
         counts = splits[:, 1:] - splits[:, :-1]
         misfits = tf.reduce_any((counts != 1) & ((counts != 0) | (not may_lack)), 1)
-        errors = tf.boolean_mask([f"{name!r} must have 1 values" for name in names], misfits)
+        errors = tf.boolean_mask([f"{name!r} must have 1 value" for name in names], misfits)
         with tf.control_dependencies([tf.Assert(tf.size(errors) == 0, [errors])]):
             values = tf.cast(tf.concat([each.values for each in features], 0), dtype)
         if not may_lack:
