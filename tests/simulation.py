@@ -24,6 +24,10 @@ from tfos_app.system.host import HostFacts
 @dataclass(eq=False)
 class Connection:
     post: object
+    is_open: bool = True
+
+    def hang_up(self):
+        self.is_open = False
 
 
 class FakeNode:
@@ -32,6 +36,7 @@ class FakeNode:
         self.agent_is_frozen = self.is_frozen = self.is_busy = self.awaits_peers = False
         self.loads_in_s = self.caches_in_s = self.starts_in_s = 0
         self.told = []
+        self.has_checkpoint = True
         self.earlier = None
         """Itself in the last attempt, if its agent has stayed."""
         self._agent, self._client = Connection(self._to_agent), Connection(self._to_node)
@@ -84,7 +89,7 @@ class FakeNode:
         elif isinstance(message, messages.Interrupt) and not self.is_busy:
             self.raises(PeerLost())
         elif isinstance(message, messages.Rescue):
-            self.says(messages.Rescued())
+            self.says(messages.Rescued(self.has_checkpoint))
 
     def _advance(self, steps):
         if (pause_s := next(steps, None)) is not None:

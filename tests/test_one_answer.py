@@ -288,7 +288,7 @@ def test_each_of_many_scalars_keeps_its_own_value_and_fill(tmp_path):
     )
     for answer in served(str(folder), columns).values():
         np.testing.assert_allclose(answer, expected, 0, 1e-5)
-    with pytest.raises(tf.errors.InvalidArgumentError, match="'c' must have 1 value"):
-        example = tf.train.Example()
-        example.features.feature["e"].float_list.value.append(1)
-        tf.saved_model.load(folder).examples([example.SerializeToString()])
+    loaded, example = tf.saved_model.load(folder), tf.train.Example()
+    example.features.feature["e"].float_list.value.append(1)
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"\[\W*c\W+ must have 1 value\]"):
+        loaded.examples([example.SerializeToString()])

@@ -81,6 +81,7 @@ def test_a_lost_chief_is_replaced_and_another_rescues(simulation, is_divisible):
     found = run(simulation, tfos.Cluster(3), losing(vanish, "worker:0"), before=note)
     asked = [n for n, node in first.items() if messages.Rescue({}) in node.told]
     assert asked == ["worker:1"] and found.pop("worker:0") is None
+    assert not first["worker:0"]._client.is_open
     assert found == {name: (name, True) if is_divisible else None for name in found}
 
 
@@ -104,6 +105,14 @@ def test_a_node_that_does_not_obey_is_ended(simulation):
     assert [is_kept for _, is_kept in found.values()] == [False, False, True]
 
 
+def test_with_no_checkpoint_only_the_agents_stay(simulation):
+    def untrained(node):
+        node.has_checkpoint = False
+
+    found = run(simulation, tfos.Cluster(2), losing(crash), before=untrained)
+    assert found == {name: (name, False) for name in found}
+
+
 def test_an_error_leaves_no_survivors(simulation):
     script = losing(lambda node: node.raises(OSError("flaky")))
     assert not any(run(simulation, tfos.Cluster(2), script).values())
@@ -117,9 +126,10 @@ def test_a_survivor_that_never_comes_is_a_loss(simulation):
         run(simulation, tfos.Cluster(2), losing(crash), before=stay_away)
 
 
-def test_code_that_cannot_run_twice_gets_fresh_processes_for_free(simulation):
+@pytest.mark.parametrize("is_survivor", [True, False])
+def test_code_that_cannot_run_twice_gets_fresh_processes_for_free(simulation, is_survivor):
     def script(node):
-        if node.earlier and kept(node.earlier):
+        if node.earlier and kept(node.earlier) == is_survivor:
             return node.raises(tfos.SpecError("already built"))
         return (yield from losing(crash)(node)) if not node.earlier else None
 

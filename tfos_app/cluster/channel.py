@@ -216,6 +216,9 @@ class Outbox:
                 self._backlog.append(rest)
                 threading.Thread(target=self._drain, daemon=True, name="tfos-outbox").start()
 
+    def hang_up(self) -> None:
+        self.channel.hang_up()
+
     def _send_what_fits(self, data: memoryview) -> int:
         try:
             return self._socket.send(data, socket.MSG_DONTWAIT)

@@ -274,7 +274,8 @@ class Rescue:
 
 @dataclass(frozen=True)
 class Rescued:
-    """Also if there was nothing to store."""
+    has_checkpoint: bool
+    """Whether the run is known to have one now, new or not."""
 
 
 @dataclass(frozen=True)

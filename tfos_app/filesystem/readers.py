@@ -14,7 +14,7 @@ from tfos_app import storage
 from tfos_app.errors import StorageError
 from tfos_app.filesystem.status import retried
 from tfos_app.storage import threads
-from tfos_app.storage.failures import REPLACED, StorageRefused, missing
+from tfos_app.storage.failures import Replaced, StorageRefused, missing
 from tfos_app.storage.files import CHUNK_BYTES
 from tfos_app.storage.folders import find
 
@@ -67,7 +67,7 @@ class Reader:
         except StorageError as error:
             threads.progress().check()
             self._close()
-            if REPLACED in str(error):
+            if isinstance(error, Replaced):
                 self._state = (-1, None)  # an object store's times are too coarse to show it
             raise
         return pieces

@@ -6,7 +6,7 @@ from typing import TypeVar
 from tfos_app import storage
 from tfos_app.errors import SpecError, StorageError
 from tfos_app.storage import settings
-from tfos_app.storage.failures import StorageRefused
+from tfos_app.storage.failures import AccessDenied, StorageRefused
 
 T = TypeVar("T")
 
@@ -17,6 +17,7 @@ _PERMISSION_DENIED, _RESOURCE_EXHAUSTED, _FAILED_PRECONDITION = 7, 8, 9
 _CODES: dict[type[Exception], int] = {
     FileNotFoundError: _NOT_FOUND,
     FileExistsError: _ALREADY_EXISTS,
+    AccessDenied: _PERMISSION_DENIED,
     StorageRefused: _FAILED_PRECONDITION,
     StorageError: _DEADLINE_EXCEEDED,
     SpecError: _INVALID_ARGUMENT,
@@ -26,9 +27,7 @@ _CODES: dict[type[Exception], int] = {
 
 def status_of(error: Exception) -> tuple[int, str]:
     code = next((code for kind, code in _CODES.items() if isinstance(error, kind)), _UNKNOWN)
-    text = settings.without_keys(str(error) if code != _UNKNOWN else repr(error))
-    is_denied = code == _FAILED_PRECONDITION and "grant access" in text
-    return _PERMISSION_DENIED if is_denied else code, text
+    return code, settings.without_keys(str(error) if code != _UNKNOWN else repr(error))
 
 
 def retried(what: str, operation: Callable[[], T]) -> T:

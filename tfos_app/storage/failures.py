@@ -14,15 +14,29 @@ class StorageRefused(StorageError):
     """The store answered, and would give the same answer again."""
 
 
+class AccessDenied(StorageRefused):
+    pass
+
+
+class Replaced(StorageError):
+    """A file changed while it was being read."""
+
+
 class Diagnosed(OSError):
     """From a store that knows its own errors. A `final` one would only repeat."""
 
     def __init__(self, cause: str, fix: str, *, final: bool) -> None:
         super().__init__(cause)
-        self.fix, self.final = fix, final
+        self.fix = fix
+        self.kind: type[StorageError] = StorageRefused if final else StorageError
 
 
-REPLACED = "it was replaced while it was being read"
+class Changed(Diagnosed):
+    def __init__(self) -> None:
+        super().__init__("it was replaced while it was being read", "Read it again.", final=False)
+        self.kind = Replaced
+
+
 _ACCESS = "Choose a place that this user may use, or have its owner grant access."
 _KIND = "A file stands where a folder is needed, or the reverse. Remove it or choose another path."
 _NAME = "Choose another name. HDFS allows no ':' in one, and most stores no more than 255 bytes."
@@ -82,12 +96,11 @@ def missing(uri: str) -> FileNotFoundError:
 def _explain(error: BaseException, action: str, uri: str) -> StorageError:
     cause = settings.without_keys(_cause(error))
     if isinstance(error, Diagnosed):
-        kind = StorageRefused if error.final else StorageError
-        return kind(f"Cannot {action} {uri}: {cause}. {error.fix}")
+        return error.kind(f"Cannot {action} {uri}: {cause}. {error.fix}")
     refusal = _refusal(error, cause)
     default = "Check the disk and its mount." if is_local(uri) else _REACH
     fix = refusal or _match(_PASSING_BY_TEXT, cause) or default
-    kind = StorageRefused if refusal else StorageError
+    kind = AccessDenied if refusal == _ACCESS else StorageRefused if refusal else StorageError
     return kind(f"Cannot {action} {uri}: {cause}. {fix}")
 
 

@@ -140,6 +140,9 @@ class _Supervisor:
             member.tell_agent(messages.Stop(wait_s if exits else 0))
         # Their last output arrives before they hang up.
         self._pump(have_hung_up, wait_s + WIND_DOWN_S)
+        for member in members:
+            if member.client:
+                member.client.hang_up()  # which ends a node whose agent cannot
 
     def _pump(self, until: Callable[[], bool], at_most_s: float = float("inf")) -> None:
         deadline = self._clock.now + at_most_s

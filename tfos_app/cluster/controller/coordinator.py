@@ -161,7 +161,7 @@ class Coordinator:
     def _welcome(self, member: Member, event: Event) -> None:
         self.moved_at = self.clock.now
         if self.ending:
-            event.outbox.channel.hang_up()
+            event.outbox.hang_up()
         elif not event.from_agent and member.client is None:
             member.client = event.outbox
             member.client.post(self._code)
@@ -219,7 +219,7 @@ class Coordinator:
         member.is_interruptible = member.has_unwound = member.is_interruptible and is_blameless
         if self.ending:
             return
-        if member.is_reused and not (self._has_progressed or is_blameless):
+        if not (self._has_progressed or is_blameless) and any(m.is_reused for m in self.members):
             # The user's code may be unable to run twice in one process.
             incident = replace(incident, retryable=True, is_free=True)
         elif self.job.needs.refuses_input or not self.started:

@@ -31,7 +31,7 @@ class Member:
     is_interruptible: bool = False
     has_unwound: bool = False
     """Its function has ended through no fault of its own, and its process is fit for more."""
-    has_rescued: bool = False
+    rescued: messages.Rescued | None = None
     has_exited: bool = False
     got_sigterm: bool = False
     agent_heard_at: float = 0.0
@@ -69,7 +69,7 @@ class Member:
             case messages.Interruptible():
                 self.is_interruptible = True
             case messages.Rescued():
-                self.has_rescued = True
+                self.rescued = message
             case messages.Returned(payload):
                 self.value, self.is_interruptible = payload, False
             case messages.Serving():

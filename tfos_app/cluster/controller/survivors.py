@@ -9,7 +9,7 @@
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 from tfos_app.cluster import messages
 from tfos_app.cluster.controller import causes
@@ -39,7 +39,9 @@ def salvage(coordinator: Coordinator, launch: Launch, cause: RootCause, pump: Pu
         return []
     coordinator.ending = True
     _settle(coordinator, _left(coordinator, launch), cause, pump)
-    _rescue(coordinator, _left(coordinator, launch), pump)
+    if not _rescue(coordinator, _left(coordinator, launch), pump):
+        # A second model may share trained layers with the first, and no checkpoint resets them.
+        _end_nodes(_left(coordinator, launch), pump)
     left = [m for m in _left(coordinator, launch) if m.has_unwound or m.has_exited]
     lost = [member.node for member in coordinator.members if member not in left]
     if lost and launch.is_divisible:
@@ -59,9 +61,6 @@ def _left(coordinator: Coordinator, launch: Launch) -> list[Member]:
 
 
 def _settle(coordinator: Coordinator, left: Sequence[Member], cause: RootCause, pump: Pump) -> None:
-    def are_idle(members: Iterable[Member]) -> bool:
-        return all(each.has_unwound or each.has_exited or not each.agent for each in members)
-
     for member in coordinator.members:
         is_frozen = cause.kind == "frozen" and member.node.name == cause.node
         if member in left and member.is_interruptible and not is_frozen:
@@ -69,10 +68,18 @@ def _settle(coordinator: Coordinator, left: Sequence[Member], cause: RootCause, 
         else:
             _end_node(member)
     grace_s = coordinator.job.cluster.timeouts.grace_s
-    pump(lambda: are_idle(each for each in left if each.is_interruptible), grace_s)
-    for member in (each for each in left if not each.has_unwound):
+    pump(lambda: all(_is_idle(each) for each in left if each.is_interruptible), grace_s)
+    _end_nodes([each for each in left if not each.has_unwound], pump)
+
+
+def _is_idle(member: Member) -> bool:
+    return member.has_unwound or member.has_exited or not member.agent
+
+
+def _end_nodes(members: Sequence[Member], pump: Pump) -> None:
+    for member in members:
         _end_node(member)
-    pump(lambda: are_idle(left), WIND_DOWN_S)
+    pump(lambda: all(map(_is_idle, members)), WIND_DOWN_S)
 
 
 def _end_node(member: Member) -> None:
@@ -80,20 +87,21 @@ def _end_node(member: Member) -> None:
     member.tell_agent(messages.EndNode())
 
 
-def _rescue(coordinator: Coordinator, left: Sequence[Member], pump: Pump) -> None:
-    """The chief is asked first, since only it can finish the uploads that it has begun."""
+def _rescue(coordinator: Coordinator, left: Sequence[Member], pump: Pump) -> bool:
+    """Whether there is a checkpoint then. The chief goes first, as only it can end its uploads."""
     cluster = coordinator.job.cluster
 
     def is_over() -> bool:
         is_gone = member.has_exited or not member.agent
-        return member.has_rescued or is_gone or bool(member.silence(coordinator.clock.now, cluster))
+        return bool(member.rescued or is_gone or member.silence(coordinator.clock.now, cluster))
 
     for member in (each for each in left if each.has_unwound):
         member.tell_node(messages.Rescue(coordinator.memos))
         pump(is_over, cluster.timeouts.progress_s)
-        if member.has_rescued:
-            return
-        _end_node(member)
+        if member.rescued:
+            return member.rescued.has_checkpoint
+        _end_nodes([member], pump)
+    return False
 
 
 def places_of(nodes: Sequence[Node], cluster: Cluster) -> dict[Node, Node]:
@@ -112,7 +120,7 @@ class Survivors(contextlib.AbstractContextManager["Survivors", None]):
     def __init__(self) -> None:
         self._members: list[Member] = []
         self._launch: Launch | None = None
-        self._size = 0
+        self._places: dict[Node, Node] = {}
         self._beating, self._connections = contextlib.ExitStack(), contextlib.ExitStack()
 
     def __exit__(self, *_: object) -> None:
@@ -133,21 +141,22 @@ class Survivors(contextlib.AbstractContextManager["Survivors", None]):
             for member in members:
                 member.tell_agent(messages.Beat())
 
-        self._members, self._launch, self._size = members, launch, config.cluster.worker_count
+        self._members, self._launch = members, launch
         self._connections.close()
         self._connections.callback(server.hang_up)
         self._beating.enter_context(meanwhile(beat, config.beat_s))
 
     def places_in(self, cluster: Cluster) -> dict[Node, Node]:
-        launch = self._launch
-        may_stay = launch and (launch.is_divisible or cluster.worker_count == self._size)
-        return places_of(self.nodes, cluster) if may_stay else {}
+        """As `places_of`, and empty too if their launch cannot add the rest."""
+        self._places = places_of(self.nodes, cluster)
+        is_whole = len(self._places) == len(nodes_of(cluster))
+        return self._places if self._launch and (is_whole or self._launch.may_add_nodes()) else {}
 
     def rejoin(self, config: messages.AttemptConfig, members: Sequence[Member]) -> Launch | None:
         """Sends them on to the attempt of those `members`. Their launch is then that attempt's."""
         if not (launch := self._launch):
             return None
-        places, by_node = self.places_in(config.cluster), {each.node: each for each in members}
+        places, by_node = self._places, {each.node: each for each in members}
         launch.regroup(config, places)
         self._beating.close()
         kept = 0

@@ -68,6 +68,9 @@ class Launch(abc.ABC):
         """If divisible: takes back what those hold, and forgets their failures."""
         raise NotImplementedError
 
+    def may_add_nodes(self) -> bool:
+        return self.is_divisible
+
     def regroup(self, config: AttemptConfig, places: Mapping[Node, Node]) -> None:  # noqa: B027
         """Its agents take those new `places`. If divisible, it starts the attempt's others."""
 

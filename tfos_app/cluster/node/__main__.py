@@ -31,22 +31,27 @@ def main() -> None:
     config: NodeConfig = pickle.load(sys.stdin.buffer)
     _allow_stack_dumps(config)
     settings.adopt(config.config.stores)
-    survivor = Survivor()
-    while True:
-        node = config.resources.node
-        controller = ControllerClient(config.config, node, on_lost=_end_this_node)
-        if config.config.needs.on_sigterm != "die":
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)  # it may have inherited SIG_IGN
-            SignalHandler(controller.note_sigterm)
-        if not (order := run_node(config, controller, survivor)):
-            return
-        controller.close()
+    survivor, controller = Survivor(), _connect(config)
+    while order := run_node(config, controller, survivor):
+        node, earlier = config.resources.node, controller
         config = NodeConfig(
             order.config, replace(config.resources, node=order.node), config.scratch
         )
+        controller = _connect(config)
+        earlier.close()
+        if earlier.is_signalled:
+            controller.note_sigterm()
         survivor.attempts, survivor.rescue = survivor.attempts + 1, None
         if order.node != node:
             show_name(order.node.name)
+
+
+def _connect(config: NodeConfig) -> ControllerClient:
+    controller = ControllerClient(config.config, config.resources.node, on_lost=_end_this_node)
+    if config.config.needs.on_sigterm != "die":
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)  # it may have inherited SIG_IGN
+        SignalHandler(controller.note_sigterm)
+    return controller
 
 
 def run_node(
@@ -62,12 +67,12 @@ def run_node(
     controller.send(outcome)
     # Peers may still be using this node's servers, so the controller decides when it ends.
     while isinstance(order := controller.await_order(), messages.Rescue):
+        has_checkpoint = False
         try:
-            if survivor.rescue:
-                survivor.rescue(order.memos)
+            has_checkpoint = bool(survivor.rescue and survivor.rescue(order.memos))
         except TfosError as error:
             controller.warn(f"The steps since the last checkpoint could not be stored: {error}")
-        controller.send(messages.Rescued())
+        controller.send(messages.Rescued(has_checkpoint))
     return order if isinstance(order, messages.Rejoin) else None
 
 

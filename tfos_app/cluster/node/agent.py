@@ -30,6 +30,7 @@ _BANNER = re.compile(
     r"|^=== Source Location Trace|^\s*$"
 )
 _LAST_WRITE_S = 3
+_POLL_S = 1
 
 
 def host_nodes(
@@ -56,9 +57,15 @@ def host_nodes(
             for agent in agents.values():
                 agent.feeder.delivered.set()
         for agent in agents.values():
-            agent.ended.wait()
-            if agent.failure:
-                raise agent.failure
+            _await_end(agent, agents.values())
+
+
+def _await_end(agent: "Agent", neighbours: Iterable["Agent"]) -> None:
+    has_ended = False
+    while not has_ended:
+        has_ended = agent.ended.wait(_POLL_S)
+        if failure := next(filter(None, (each.failure for each in neighbours)), None):
+            raise failure
 
 
 class Agent:

@@ -45,7 +45,7 @@ class ControllerClient:
         self._moved = False
         self._awaiting_peers = False
         self._excuses = 0
-        self._signalled = self._wants_rows = False
+        self.is_signalled = self._wants_rows = False
         self.terminating = False
         self.ended = threading.Event()
         self.workers_done = threading.Event()
@@ -127,7 +127,7 @@ class ControllerClient:
             self.ended.wait(_POLL_S)
 
     def note_sigterm(self) -> None:
-        self._signalled = self.terminating = True
+        self.is_signalled = self.terminating = True
 
     @contextlib.contextmanager
     def awaiting_peers(self) -> Iterator[None]:
@@ -185,7 +185,7 @@ class ControllerClient:
             self._report_sigterm()
 
     def _report_sigterm(self) -> None:
-        if self._signalled:
+        if self.is_signalled:
             self.send(messages.Terminate())
 
 

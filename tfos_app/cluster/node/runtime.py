@@ -23,8 +23,8 @@ class Survivor:
     attempts: int = 0
     """Those that it has served before this one."""
     snapshot: Any = None
-    rescue: Callable[[Mapping[str, bytes]], None] | None = None
-    """Takes the controller's memos, and stores the state."""
+    rescue: Callable[[Mapping[str, bytes]], bool] | None = None
+    """Takes the controller's memos, stores the state, and says whether there is a checkpoint."""
 
 
 @dataclass(frozen=True)

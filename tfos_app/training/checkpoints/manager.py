@@ -195,7 +195,7 @@ class CheckpointManager:
         rest = rest if is_idle and self.writer.is_idle else None
         snapshots.take(self._runtime, self._state, position.updates, extras["callbacks"], rest)
 
-    def rescue(self, memos: Mapping[str, bytes]) -> None:
+    def rescue(self, memos: Mapping[str, bytes]) -> bool:
         """After a loss, on one worker: ends its uploads, and commits its snapshot if newer."""
         with self._controller.under_storage_deadline():
             self.writer.flush()
@@ -205,6 +205,7 @@ class CheckpointManager:
                 self.writer.submit(held[1])
                 self.writer.flush()
                 self._controller.inform(f"{self._runtime.node.name} has rescued {held[0]}")
+            return bool(self._checkpoints.committed())
 
     def _all_but_arrays(
         self, position: TrainState, extras: dict[str, Any]

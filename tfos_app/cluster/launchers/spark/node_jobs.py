@@ -13,7 +13,7 @@ from typing import Any
 from pyspark import RDD, InheritableThread, SparkContext, TaskContext
 
 from tfos_app.cluster.launchers.base import Lost
-from tfos_app.cluster.launchers.spark import slots, tasks
+from tfos_app.cluster.launchers.spark import slots, tasks, turns
 from tfos_app.cluster.launchers.spark.launch import DESCRIPTION, SparkLaunch, explain
 from tfos_app.cluster.messages import AttemptConfig
 from tfos_app.cluster.topology import Node, nodes_of
@@ -58,12 +58,17 @@ class NodeJobs(SparkLaunch):
         for job in self._jobs:
             job.is_dismissed |= job.node in nodes
 
+    def may_add_nodes(self) -> bool:
+        """Not while another launch waits for slots, since each would then hold some."""
+        return not turns.is_any_waiting()
+
     def regroup(self, config: AttemptConfig, places: Mapping[Node, Node]) -> None:
         nodes = nodes_of(config.cluster)
         with self._regrouping:
             for job in (each for each in self._jobs if not each.is_dismissed):
                 job.node = places[job.node]
             self._config, self._room = config, None
+            self._turn.lacks_nodes()
             self._layout = replace(self._layout, nodes_by_task=tuple((node,) for node in nodes))
             self._demand.count_on(len(nodes))
             nothing: RDD[bytes] = self._context.parallelize([], len(nodes))

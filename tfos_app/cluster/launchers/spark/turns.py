@@ -12,6 +12,11 @@ _changed = threading.Condition()
 _turns: list["Turn"] = []
 
 
+def is_any_waiting() -> bool:
+    with _changed:
+        return not all(each._is_formed for each in _turns)
+
+
 class Turn:
     def __init__(self) -> None:
         self._is_formed = False
@@ -33,6 +38,11 @@ class Turn:
         with _changed:
             self._is_formed = True
             _changed.notify_all()
+
+    def lacks_nodes(self) -> None:
+        """Again, after a loss."""
+        with _changed:
+            self._is_formed = False
 
     def end(self) -> None:
         with _changed:

@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any
 
 from tfos_app.storage import threads
-from tfos_app.storage.failures import REPLACED, Diagnosed
+from tfos_app.storage.failures import Changed, Diagnosed
 from tfos_app.storage.stores.s3 import claims
 from tfos_app.storage.stores.s3.bucket import Bucket, Rejection, Reply
 from tfos_app.storage.threads import progress, unwatched
@@ -93,7 +93,7 @@ class Download(io.RawIOBase):
                 raise
             reply = {}
         if reply.get("ETag") != self._version:
-            raise Diagnosed(REPLACED, "Read it again.", final=False)
+            raise Changed
         if len(reply["Body"]) != count:
             raise OSError(f"the store sent {len(reply['Body'])} bytes for a range of {count}")
         return bytes(reply["Body"])
