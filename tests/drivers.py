@@ -58,6 +58,13 @@ class Driver(contextlib.AbstractContextManager):
             self._started |= set(self.process.children(recursive=True))
         return self._started
 
+    def nodes(self, name=""):
+        def is_node(process):
+            is_named = f"-m tfos_app.cluster.node {name}" in " ".join(process.cmdline())
+            return is_named and process.environ().get("TFOS_SCRATCH_DIR") == str(self.scratch)
+
+        return processes.anywhere(is_node)
+
     def submit(self, function):
         """Calls `function(spark)` there. The file that is returned gets the outcome."""
         request = self.folder / f"request-{self._child.pid}-{next(self._numbers)}"

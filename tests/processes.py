@@ -31,6 +31,21 @@ def nodes(name="", root=None):
     return descendants(f"-m tfos_app.cluster.node {name}".strip(), root)
 
 
+def anywhere(condition):
+    """For a fork server and its nodes, which are orphans once Spark has retired an idle worker."""
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            found += [process] if condition(process) else []
+    return found
+
+
+def executor_of(node):
+    """On a standalone master, each has a working folder of its own."""
+    (executor,) = anywhere(lambda each: each.name() == "java" and each.cwd() == node.cwd())
+    return executor
+
+
 def name_of(node):
     return " ".join(node.cmdline()).split()[-1]
 

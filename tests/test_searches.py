@@ -10,7 +10,7 @@ from optuna_integration import KerasPruningCallback
 
 import tfos_app as tfos
 from tests import models, processes, sessions
-from tfos_app.cluster.launchers.spark.turns import Turn
+from tfos_app.cluster.launchers.spark.turns import Turn, is_any_waiting
 
 pytestmark = pytest.mark.no_saved_model
 ROWS = models.table(60)
@@ -33,7 +33,11 @@ def test_a_turn_comes_when_all_older_ones_have_their_nodes():
             third.end()
             assert waits[1].result(30) is False
         first.end()
-        assert second.waiting() is None
+        assert second.waiting() is None and is_any_waiting()
+        second.formed()
+        assert not is_any_waiting()
+        second.lacks_nodes()
+        assert is_any_waiting()
     finally:
         for turn in turns:
             turn.end()

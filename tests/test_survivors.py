@@ -4,7 +4,6 @@ import gc
 import json
 import logging
 import os
-import signal
 import sys
 import time
 import weakref
@@ -255,7 +254,7 @@ def test_a_killed_process_costs_the_others_a_few_steps(tmp_path, caplog, rank, s
 
 
 def kill_executor(node):
-    next(each for each in node.parents() if each.name() == "java").send_signal(signal.SIGKILL)
+    processes.executor_of(node).kill()
 
 
 def frame_of(spark):
@@ -276,14 +275,16 @@ def test_the_others_outlast_an_executor(tmp_path):
         training.folder.mkdir()
         frame_of(spark).write.parquet(table_uri)
         with ThreadPoolExecutor() as pool:
-            pool.submit(training.lose, 1, 2, kill_executor)
-            assert_equal(training.fit(spark.read.parquet(table_uri), cluster), expected)
+            loss = pool.submit(training.lose, 1, 2, kill_executor)
+            outcome = pool.submit(training.fit, spark.read.parquet(table_uri), cluster)
+            loss.result()
+        assert_equal(outcome.result(), expected)
         firsts = [training.steps_of(file.name)[0] for file in training.folder.glob("steps/*")]
         assert sorted(first > LAST_STEP - 3 for first in firsts) == [False, False, True, True]
 
     def shrinking(spark):
         def take_away(node):
-            words = next(each for each in node.parents() if each.name() == "java").cmdline()
+            words = processes.executor_of(node).cmdline()
             context.killExecutor(words[words.index("--executor-id") + 1])
 
         training, context = Training(tmp_path / "elastic", False), spark.sparkContext._jsc.sc()

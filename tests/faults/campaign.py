@@ -100,7 +100,7 @@ class Campaign(contextlib.AbstractContextManager):
                 self._await_cause(fault, self._gate.release)
         assert self._driver.result(self._outcome) == self._undisturbed[ps], "the result differs"
         self._report(f"The run with those {len(faults)} faults ended bit-identical")
-        assert not processes.nodes(root=self._driver.process.pid)
+        assert not self._driver.nodes()
         processes.wait_until(lambda: not any(self._driver.scratch.iterdir()), "the caches to go")
 
     def _arm(self, faults, due, number):
@@ -109,7 +109,7 @@ class Campaign(contextlib.AbstractContextManager):
     def _fire(self, fault):
         driver = self._driver
         driver.family()
-        self._nodes, self._seen = processes.nodes(root=driver.process.pid), len(driver.output)
+        self._nodes, self._seen = driver.nodes(), len(driver.output)
         self._victims = self._victims_of(fault)
         assert self._victims and not any(map(processes.is_gone, self._victims))
         processes.send(self._victims, signal.SIGKILL if fault.action == "kill" else signal.SIGSTOP)
@@ -119,13 +119,13 @@ class Campaign(contextlib.AbstractContextManager):
     def _victims_of(self, fault):
         if fault.target == "driver":
             return [self._driver.process]
-        (node,) = processes.nodes(NODES.get(fault.target, "worker:1"), self._driver.process.pid)
+        (node,) = self._driver.nodes(NODES.get(fault.target, "worker:1"))
         self._hit = node
         if fault.target != "executor":
             return [node]
-        executor = next(each for each in node.parents() if each.name() == "java")
+        executor = processes.executor_of(node)
         # A frozen host stops everything on it. A killed JVM leaves its children to notice.
-        return [executor, *executor.children(recursive=True) * (fault.action == "freeze")]
+        return [executor, *[node, *executor.children(recursive=True)] * (fault.action == "freeze")]
 
     def _await_cause(self, fault, open_gate):
         # Released too soon, a small job could finish without its executor's JVM, or without its
