@@ -276,9 +276,9 @@ SESSIONS = Suite(
         Contender("later", "a later fit of 500 rows", "sessions:later_fit"),
         Contender("classic", "MNIST, classic", "sessions:classic", JOB_EPOCHS, needs=RECORDS),
         Contender("connect", "MNIST, Spark Connect", "sessions:connect", JOB_EPOCHS, needs=RECORDS),
-        Contender("steady", "elastic, undisturbed", "sessions:undisturbed", 61, needs=RECORDS),
+        Contender("steady", "elastic, undisturbed", "sessions:undisturbed", 9999, needs=RECORDS),
         Contender(
-            "killed", "elastic, a kill each minute", "sessions:disturbed", 241, needs=RECORDS
+            "killed", "elastic, a kill each minute", "sessions:disturbed", 9999, needs=RECORDS
         ),
     ),
     figures=(CALL_TIME, ROWS),

@@ -114,7 +114,7 @@ def read(spark: SparkSession, folder: Path) -> Any:
 
 
 def train(
-    job: Job, data: Any, ps: int | None = 0, copies: int = 1, workers: Any = WORKERS
+    job: Job, data: Any, ps: int | None = 0, copies: int = 1, workers: Any = WORKERS, more: Any = ()
 ) -> Outcome:
     start = time.monotonic()
     result = tfos.fit(
@@ -126,7 +126,7 @@ def train(
         batch_size=BATCH_SIZE,
         cluster=None if ps is None else tfos.Cluster(workers=workers, ps=ps),
         run_dir=(job.scratch / "run").as_uri(),
-        callbacks=[workload.clock(keras)],
+        callbacks=[workload.clock(keras), *more],
         verbose=False,
     )
     call_s = time.monotonic() - start

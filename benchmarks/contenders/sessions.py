@@ -22,6 +22,7 @@ from benchmarks.trial import WORKERS, Job, Outcome, good_enough
 
 CALLS = 7
 KILL_EVERY_S = 60
+START_S = 15
 
 
 def timed(call) -> Outcome:
@@ -67,9 +68,21 @@ def connect(job: Job) -> Outcome:
         return good_enough(train(job, read(spark, job.records / "train")))
 
 
-def undisturbed(job: Job) -> Outcome:
+class StopAt(keras.callbacks.Callback):
+    """The same number of kills on a processor of any speed."""
+
+    def __init__(self, moment: float) -> None:
+        super().__init__()
+        self._moment = moment
+
+    def on_epoch_end(self, epoch: int, logs: object = None) -> None:
+        self.model.stop_training = time.time() > self._moment
+
+
+def undisturbed(job: Job, minutes: int = 1) -> Outcome:
+    stop = StopAt(time.time() + START_S + 60 * minutes)
     with session(MASTER) as spark:
-        return train(job, read(spark, job.records / "train"), workers=(1, WORKERS))
+        return train(job, read(spark, job.records / "train"), workers=(1, WORKERS), more=[stop])
 
 
 def disturbed(job: Job) -> Outcome:
@@ -85,7 +98,7 @@ def disturbed(job: Job) -> Outcome:
 
     kills: list[float] = []
     threading.Thread(target=kill_workers, daemon=True).start()
-    outcome = undisturbed(job)
+    outcome = undisturbed(job, minutes=2)
     if not kills:
         raise RuntimeError("no worker was killed")
     return replace(outcome, note=f"{len(kills)} kills in {outcome.steady_s:.0f} s")
