@@ -41,8 +41,12 @@ def anywhere(condition):
 
 
 def executor_of(node):
-    """On a standalone master, each has a working folder of its own."""
-    (executor,) = anywhere(lambda each: each.name() == "java" and each.cwd() == node.cwd())
+    """On a standalone master, which gives each the address of a log of its own."""
+
+    def marks(process):
+        return [process.environ().get(n) for n in ("SPARK_LOG_URL_STDOUT", "TFOS_SCRATCH_DIR")]
+
+    (executor,) = anywhere(lambda each: each.name() == "java" and marks(each) == marks(node))
     return executor
 
 
