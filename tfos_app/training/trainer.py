@@ -189,17 +189,20 @@ class Trainer:
 
     def _decide(self, began: float, reports: list[RoundReport]) -> RoundDecision:
         self._recorder.count([report.timings for report in reports], time.perf_counter() - began)
-        # A checkpoint names all the rows, and is not worth waiting for them.
-        has_rows = self._stepper.source.shard.so_far().dataset.is_complete
         return RoundDecision(
             combined(
                 self._state.metrics, self._setup.step.logs, [report.scores for report in reports]
             ),
             max(self._one_step_each(), min(report.round_length for report in reports)),
-            has_rows and self._pace.is_checkpoint_due(self._checkpoints.writer.last_commit_s),
-            has_rows and self._pace.is_snapshot_due(),
+            self._pace.is_checkpoint_due(self._checkpoints.writer.last_commit_s)
+            and self._has_all_rows(),
+            self._pace.is_snapshot_due() and self._has_all_rows(),
             any(report.terminating for report in reports),
         )
+
+    def _has_all_rows(self) -> bool:
+        """A checkpoint names them all, and is not worth waiting for them. This reads the disk."""
+        return self._stepper.source.shard.so_far().dataset.is_complete
 
     def _end_epoch(self, logs: Logs) -> Logs:
         self._stepper.rest()
