@@ -295,6 +295,7 @@ STORES = Suite(
         Contender("bytes", "the storage layer, bytes alone", "record_reads:plain_bytes"),
         Contender("records", "the storage layer, records", "record_reads:records"),
         Contender("dataset", "TFRecordDataset", "record_reads:dataset"),
+        Contender("disk", "TFRecordDataset, local files", "record_reads:dataset_on_disk"),
     ),
     figures=(LARGE, SMALL),
     ratios=tuple(

@@ -35,6 +35,7 @@ def small_buffers():
         mock.patch.multiple(sorting, RUN_BYTES=6000, PAGE_BYTES=300, _MERGE_BYTES=3000),
         mock.patch.multiple(order, BLOCK_BYTES=600, WINDOW_BYTES=2400),
         mock.patch.object(cache, "FILE_BYTES", 3000),
+        mock.patch("tfos_app.data.feed.shuffle._RANKS_AT_ONCE", 50),
         tempfile.TemporaryDirectory() as folder,
     ):
         yield Path(folder)

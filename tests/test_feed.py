@@ -1,6 +1,7 @@
 """Seeded property tests of columns, keys, the shuffle, the row cache and the order of batches."""
 
 import math
+import threading
 from collections import Counter
 from pathlib import Path
 from unittest import mock
@@ -20,6 +21,7 @@ from tfos_app.data.feed.keys import permuted, row_keys
 from tfos_app.data.feed.order import Lanes, Schedule
 from tfos_app.data.feed.packed import Rows, concat, cut
 from tfos_app.data.feed.partition import Partitioner
+from tfos_app.data.feed.shard import ahead
 from tfos_app.data.folders.splits import Split, plan_splits, read_split
 from tfos_app.data.formats.tfrecord import wire
 from tfos_app.data.formats.tfrecord.framing import frame_records
@@ -287,6 +289,35 @@ def test_keys_never_change():
         "image": batch["image"].astype("float32"),
     }
     assert row_keys(same).tolist() == KEYS
+
+
+def test_a_texts_key_is_the_same_among_many_copies():
+    def keys(texts):
+        return row_keys({"name": np.array(texts, object)}).tolist()
+
+    assert keys(["a", "b", "a"] * 100) == keys(["a", "b", "a"]) * 100
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_items_are_made_only_so_far_ahead_and_an_error_keeps_its_turn(count):
+    made, reached = [], threading.Event()
+
+    def items(last):
+        for n in range(last):
+            made.append(n)
+            if n == count:
+                reached.set()
+            yield n
+        raise KeyError(last)
+
+    stream = ahead(items(100), count, joining=True)
+    assert next(stream) == 0 and reached.wait(30)
+    stream.close()
+    assert made == [*range(count + 1)]
+    stream = ahead(items(5), count)
+    assert [next(stream) for _ in range(5)] == [*range(5)]
+    with pytest.raises(KeyError):
+        next(stream)
 
 
 def test_keys_spread_regular_rows_evenly():

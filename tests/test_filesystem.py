@@ -75,6 +75,16 @@ def test_reads_at_any_place(root):
                 at = min(len(data), at + count)
 
 
+def test_reads_that_go_on_for_long_and_then_jump(root):
+    chance = random.Random(0)
+    write(uri := f"{root}/long", data := chance.randbytes((24 << 20) + 5), "wb")
+    with gfile.GFile(uri, "rb") as file:
+        for at in (0, 1 << 20, 20 << 20, *(chance.randrange(len(data)) for _ in range(6)), 0):
+            file.seek(at)
+            assert (file.read(count := chance.randrange(8 << 20)) == data[at : at + count]) is True
+        assert (file.read() == data[count:]) is True
+
+
 def test_folders(root):
     gfile.makedirs(f"{root}/a/b")
     gfile.makedirs(f"{root}/a/b/")

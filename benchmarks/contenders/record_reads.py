@@ -5,6 +5,7 @@ import random
 import time
 import uuid
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from statistics import median
 
 from benchmarks.trial import Job, Outcome
@@ -29,6 +30,11 @@ def dataset(job: Job) -> Outcome:
 
     tfos.register_filesystems()
     return measure(job, count)
+
+
+def dataset_on_disk(job: Job) -> Outcome:
+    """TensorFlow by itself, from the page cache: no store can make it faster than this."""
+    return dataset(replace(job, store=str(job.scratch)))
 
 
 def records(job: Job) -> Outcome:

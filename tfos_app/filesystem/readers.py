@@ -1,11 +1,12 @@
 """A file that TensorFlow reads. It never gets parts of two versions.
 
-While it works through one piece, the next is fetched.
+While it works through one piece, the next ones are fetched: the further it reads on, the more.
 """
 
 import contextlib
 import io
 import mmap
+from collections import deque
 from concurrent import futures
 from functools import partial
 from typing import cast
@@ -18,6 +19,12 @@ from tfos_app.storage.failures import Replaced, StorageRefused, missing
 from tfos_app.storage.files import CHUNK_BYTES
 from tfos_app.storage.folders import find
 
+# For all open files together, though each may have one.
+_MOST_PIECES_AHEAD = 8
+
+_Piece = futures.Future[list[bytes]]
+_readers: set["Reader"] = set()
+
 
 class Reader:
     def __init__(self, uri: str, window: mmap.mmap) -> None:
@@ -25,21 +32,28 @@ class Reader:
         self._open: tuple[io.RawIOBase, contextlib.ExitStack] | None = None
         self._end = 0
         """Of what the window holds."""
-        self._next: futures.Future[list[bytes]] | None = None
-        """What follows that. Only this fetch uses the stream until it is done."""
+        self._ahead: deque[_Piece] = deque()
+        """What follows that."""
+        self._fetcher = futures.ThreadPoolExecutor(1, "tfos-fetch")
+        """Its one thread alone uses the stream."""
+        self._reads_in_order = 0
         self._state: tuple[int, int | None] | None = None
         retried(f"reading {uri}", self._stream)
+        _readers.add(self)
 
     def read(self, offset: int) -> int:
         """Puts some bytes from there on in the window, and gives their number: 0 at the end."""
-        is_onward = bool(offset) and offset == self._end
-        size = len(self._window) if is_onward else CHUNK_BYTES
-        ahead, self._next = self._next, None
-        futures.wait(filter(None, [ahead]))
-        pieces = ahead.result() if ahead and is_onward else self._fetch(offset, size)
+        self._reads_in_order = self._reads_in_order + 1 if offset and offset == self._end else 0
+        size = len(self._window) if self._reads_in_order else CHUNK_BYTES
+        if not (self._reads_in_order and self._ahead):
+            self._drop_ahead()
+            self._ask_for(offset, size)
+        self._end = 0
+        wanted = min(4 * self._reads_in_order, max(1, _MOST_PIECES_AHEAD // len(_readers)))
+        while len(self._ahead) <= wanted:
+            self._ask_for(offset + len(self._ahead) * size, size)
+        pieces = self._ahead.popleft().result()
         self._end = offset + (count := sum(map(len, pieces)))
-        if is_onward and count == size:
-            self._next = threads.start(partial(self._fetch, self._end, size), threads.Progress())
         # Here and not in the fetch, which may wake up after it was given up.
         self._window.seek(0)
         for piece in pieces:
@@ -47,8 +61,20 @@ class Reader:
         return count
 
     def abandon(self) -> None:
-        futures.wait(filter(None, [self._next]))
+        _readers.discard(self)
+        self._fetcher.shutdown(cancel_futures=True)
         self._close()
+
+    def _ask_for(self, offset: int, count: int) -> None:
+        # After a failure, the pieces behind it do not each wait out the deadline.
+        def fetch(before: _Piece | None) -> list[bytes]:
+            return [] if before and not before.result() else self._fetch(offset, count)
+
+        self._ahead.append(self._fetcher.submit(fetch, self._ahead[-1] if self._ahead else None))
+
+    def _drop_ahead(self) -> None:
+        while self._ahead:
+            self._ahead.pop().cancel()
 
     def _fetch(self, offset: int, count: int) -> list[bytes]:
         try:

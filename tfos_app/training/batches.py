@@ -12,7 +12,15 @@ from itertools import pairwise, repeat, tee
 import numpy as np
 
 from tfos_app.cluster.node.runtime import TRAINING_DATA
-from tfos_app.data.columns import Array, Batch, Schema, bytes_per_row, conformed, require_columns
+from tfos_app.data.columns import (
+    Array,
+    Batch,
+    Schema,
+    aligned_empty,
+    bytes_per_row,
+    conformed,
+    require_columns,
+)
 from tfos_app.data.feed.order import Schedule
 from tfos_app.data.feed.packed import Layout, Rows, cut
 from tfos_app.data.feed.shard import Shard, ahead
@@ -21,6 +29,8 @@ from tfos_app.training.preparation import Preparation, stacked
 
 _CHUNK_BYTES = 8 << 20
 _MOST_CHUNK_ROWS = 1 << 16
+# So that the user's code still has work while this worker waits for a slower one.
+_COSTLY_CHUNKS_AHEAD = 3
 
 
 @dataclass(frozen=True)
@@ -88,7 +98,9 @@ class BatchSource:
     def chunks(self, schedule: Schedule, epoch: int, first: int) -> Generator[Chunk, None, None]:
         """Once it is closed, none of the user's code is running."""
         made = self._chunks(schedule, epoch, first)
-        return ahead(made, joining=True) if self.in_background else made
+        is_costly = self.preparation.runs_preprocess or self.preparation.augmented
+        count = _COSTLY_CHUNKS_AHEAD if is_costly else 1
+        return ahead(made, count, joining=True) if self.in_background else made
 
     def joining(self, batch: Batch) -> Batch:
         """The columns that the step reads. Those that it would join are joined here, far faster."""
@@ -97,7 +109,10 @@ class BatchSource:
         if not _can_join(names, dtype, batch):
             return {name: batch[name] for name in uses.columns}
         flat = [batch[name].reshape(len(batch[name]), -1) for name in names]
-        joined = np.concatenate(flat, 1, dtype=dtype, casting="unsafe")
+        joined = flat[0]
+        if flat[1:] or joined.dtype != dtype:
+            joined = aligned_empty((len(joined), sum(f.shape[1] for f in flat)), np.dtype(dtype))
+            np.concatenate(flat, 1, out=joined, casting="unsafe")
         return {name: batch[name] for name in uses.targets} | {JOINED: joined}
 
     def _unpacked(self, rows: Rows) -> Batch:

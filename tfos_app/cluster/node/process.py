@@ -190,6 +190,8 @@ def _environment(resources: NodeResources) -> dict[str, str]:
         # TensorFlow's own strategies hang with a single inter-op thread.
         "TF_NUM_INTEROP_THREADS": "2",
         **FOR_A_STEADY_HEAP,
+        # With an arena of its own, each thread that ever prepared batches would keep their memory.
+        "MALLOC_ARENA_MAX": str(resources.cores),
         "TF_FORCE_GPU_ALLOW_GROWTH": "true",
     }
     fixed = {

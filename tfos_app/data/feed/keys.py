@@ -6,7 +6,7 @@ the width of a type. Checkpoints rely on that: never change these results.
 
 import hashlib
 from collections import defaultdict
-from functools import lru_cache
+from functools import cache, lru_cache
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +18,7 @@ from tfos_app.data.integers import EXACT_IN_A_DOUBLE
 
 _CACHE_SIZED_VALUES = 1 << 15
 _FEISTEL_ROUNDS = 6
+_SAMPLE_TEXTS = 256
 
 
 def row_keys(batch: Batch) -> Array:
@@ -100,8 +101,7 @@ def _sums(name: str, values: pa.Array) -> Array:
 
 def _words(values: Array) -> Array:
     if values.dtype == object:
-        words = np.array([_digest(value) for value in values.flat], np.uint64)
-        return words.reshape(values.shape)
+        return _text_words(values.ravel().tolist()).reshape(values.shape)
     # As doubles, 3 and 3.0 agree; an RDD may hold both in one column.
     words = values.astype(np.float64).view(np.uint64)
     words ^= words >> np.uint64(32)
@@ -109,6 +109,13 @@ def _words(values: Array) -> Array:
         # A double drops the low bits of a large id. For any other integer this adds zero.
         words += scramble(values.astype(np.uint64)) * (np.abs(values) >= EXACT_IN_A_DOUBLE)
     return words
+
+
+def _text_words(texts: list[str | bytes]) -> Array:
+    """A column of categories has few different values, and each is hashed once."""
+    if 2 * len(set(sample := texts[:_SAMPLE_TEXTS])) > len(sample):
+        return np.fromiter(map(_digest, texts), np.uint64, len(texts))
+    return np.fromiter(map(cache(_digest), texts), np.uint64, len(texts))
 
 
 def _is_huge(values: Array) -> bool:

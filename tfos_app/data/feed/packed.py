@@ -274,7 +274,8 @@ def _packed(group: Group, batch: Batch, rows: int) -> pa.Array:
         offsets = offsets_of(np.array([*map(len, encoded)], np.int64))
         texts = binary_array(np.frombuffer(b"".join(encoded), np.uint8), offsets)
         texts = texts.view(pa.large_string()) if group.dtype == "string" else texts
-        return pa.FixedSizeListArray.from_arrays(texts, group.width)
+        # Arrow reorders lists far more slowly than single values.
+        return texts if group.width == 1 else pa.FixedSizeListArray.from_arrays(texts, group.width)
     values = first if group.shape else np.array([batch[n] for n in group.names], group.stored).T
     data = np.ascontiguousarray(values, group.stored)
     return pa.Array.from_buffers(
@@ -290,7 +291,7 @@ def _unpacked(group: Group, column: pa.Array) -> Values:
         return np.empty(shape, object if is_text else group.stored)
     if is_text:
         # `to_numpy` would import pandas.
-        return np.array(column.flatten().to_pylist(), object).reshape(shape)
+        return np.array(leaves_of(column).to_pylist(), object).reshape(shape)
     return _view(column, (group.stored, (group.width,)), len(column))
 
 

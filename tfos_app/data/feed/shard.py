@@ -2,11 +2,13 @@
 
 import itertools
 import pickle
+import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent import futures
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from queue import SimpleQueue
 from typing import TypeVar
 
 import numpy as np
@@ -194,23 +196,30 @@ class Shard:
         return _path(self.scratch, self.dataset.name, self.number + 1).exists()
 
 
-def ahead(items: Iterator[T], joining: bool = False) -> Generator[T, None, None]:
-    """Makes each item in the background while the one before it is used.
+def ahead(items: Iterator[T], count: int = 1, joining: bool = False) -> Generator[T, None, None]:
+    """Makes up to `count` items in the background while the one before them is used.
 
     With `joining`, closing waits for the item that is being made.
     """
+    made, room, closed = SimpleQueue[T | None](), threading.Semaphore(count), threading.Event()
 
-    def start() -> futures.Future[T | None]:
-        return threads.start(lambda: next(items, None), threads.Progress())
+    def make() -> None:
+        while room.acquire() and not closed.is_set() and (item := next(items, None)) is not None:
+            made.put(item)
+            del item  # or it would outlive its use
 
-    pending = start()
+    making = threads.start(make, threads.Progress())
+    making.add_done_callback(lambda _: made.put(None))
     try:
-        while (item := pending.result()) is not None:
-            pending = start()
+        while (item := made.get()) is not None:
+            room.release()
             yield item
-    except GeneratorExit:
-        if joining:
-            futures.wait([pending])
+        making.result()
+    except BaseException as error:
+        closed.set()
+        room.release()
+        if joining and isinstance(error, GeneratorExit):
+            futures.wait([making])
         raise
 
 

@@ -36,6 +36,8 @@ from tfos_app.data.feed.shard import Dataset, Held
 from tfos_app.data.feed.sorting import INDEX_BYTES, Sorter
 from tfos_app.errors import TfosError
 
+_RANKS_AT_ONCE = 1 << 15
+
 
 @dataclass(frozen=True)
 class Report:
@@ -142,13 +144,10 @@ class Shuffler:
         self, plan: Partitioner, wave: int, start: int, counts: list[int], summary: Summary
     ) -> int:
         """Returns the `order_sum` of this worker's rows."""
-        rank, total, in_source = sum(counts[: self._position]), 0, _positions(summary)
+        first, total, in_source = sum(counts[: self._position]), 0, _positions(summary)
+        ranks = _Permuted(first, sum(counts), ("places", plan.seed, wave))
         for rows in self._take_sorter(plan.dataset, wave, False).sorted():
-            if plan.seed is None:
-                places = in_source(rows.origins)
-            else:
-                ranks = np.arange(rank, rank := rank + len(rows))
-                places = start + permuted(ranks, sum(counts), "places", plan.seed, wave)
+            places = in_source(rows.origins) if plan.seed is None else start + ranks.take(len(rows))
             total += order_sum(rows.keys, places)
             self._to_owners(plan, wave, rows.with_keys(places))
         return total
@@ -198,6 +197,22 @@ class Shuffler:
     def _take_sorter(self, dataset: str, wave: int, is_placed: bool) -> Sorter:
         self._sorter(dataset, wave, is_placed)
         return self._sorters.pop((dataset, wave, is_placed))
+
+
+class _Permuted:
+    """Consecutive ranks, permuted many at a time, since a call costs as much as thousands."""
+
+    def __init__(self, first: int, count: int, seeds: tuple[object, ...]) -> None:
+        self._next, self._count, self._seeds = first, count, seeds
+        self._ready = np.zeros(0, np.int64)
+
+    def take(self, count: int) -> Array:
+        if len(self._ready) < count:
+            end = min(self._count, self._next + max(count, _RANKS_AT_ONCE))
+            more = permuted(np.arange(self._next, end), self._count, *self._seeds)
+            self._ready, self._next = np.concatenate([self._ready, more]), end
+        taken, self._ready = np.split(self._ready, [count])
+        return taken
 
 
 def _row_bytes(summary: Summary) -> int:
