@@ -24,12 +24,13 @@ def dataset(job: Job) -> Outcome:
 
     import tfos_app as tfos
 
-    def count(files: list[str], size: int) -> int:
+    @tf.function  # traced once, in the untimed pass, as a program builds its pipeline once
+    def count(files: list[str], size: int) -> tf.Tensor:
         batches = tf.data.TFRecordDataset(files).batch(BATCH_BYTES // size)
-        return int(batches.reduce(0, lambda total, batch: total + tf.size(batch)))
+        return batches.reduce(0, lambda total, batch: total + tf.size(batch))
 
     tfos.register_filesystems()
-    return measure(job, count)
+    return measure(job, lambda files, size: int(count(files, size)))
 
 
 def dataset_on_disk(job: Job) -> Outcome:
