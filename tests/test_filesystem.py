@@ -15,9 +15,10 @@ import tfos_app as tfos
 from tests import processes, stores
 from tests.commands import PYTHONPATH, run
 from tests.curves import curves, steps
-from tests.s3_proxy import Proxy
+from tests.s3_proxy import Proxy, error
 from tfos_app import storage
-from tfos_app.filesystem import plugin
+from tfos_app.filesystem import folders, plugin
+from tfos_app.storage.stores.s3 import store as s3_store
 
 gfile, errors = tf.io.gfile, tf.errors
 REMOTE = [pytest.param(kind, marks=pytest.mark.full) for kind in ("hdfs", "s3")]
@@ -273,6 +274,23 @@ def test_a_growing_file_is_not_sent_again_at_each_flush(s3, monkeypatch):
 
 
 @pytest.mark.full
+def test_a_folders_rename_goes_on_after_an_outage(s3, monkeypatch):
+    def copy(bucket, key, *others):
+        if key.endswith("/b") and not failures:
+            failures.append(key)
+            raise ConnectionError("the store is down")
+        return real(bucket, key, *others)
+
+    failures, real = [], s3_store.copy
+    for name in "abc":
+        storage.write_bytes(f"{s3}/old/{name}", name.encode())
+    monkeypatch.setattr(s3_store, "copy", copy)
+    folders.rename(f"{s3}/old", f"{s3}/new")
+    found = {f.uri.removeprefix(s3): storage.read_bytes(f.uri) for f in storage.list_files(s3)}
+    assert failures and found == {"/new/a": b"a", "/new/b": b"b", "/new/c": b"c"}
+
+
+@pytest.mark.full
 def test_the_other_spellings(s3, hdfs):
     tfos.register_filesystems()
     write(f"{s3}/file")
@@ -283,6 +301,16 @@ def test_the_other_spellings(s3, hdfs):
     for start in ("hdfs://", "hdfs://default"):
         folder = f"{start}/{hdfs.split('/', 3)[3]}"
         assert gfile.glob(f"{folder}/f*") == [f"{folder}/file"]
+
+
+def test_an_object_stores_refusal_is_tensorflows_own_error(monkeypatch):
+    with Proxy() as server:
+        server.rule = lambda *_: error(403, "AccessDenied")
+        keys = {"AWS_ACCESS_KEY_ID": "dummy", "AWS_SECRET_ACCESS_KEY": "dummy"}
+        stores.use_only(monkeypatch, AWS_ENDPOINT_URL=server.url, **keys)
+        tfos.register_filesystems()
+        with pytest.raises(errors.PermissionDeniedError, match="s3://bucket"):
+            read("s3://bucket/file")
 
 
 @pytest.mark.timeout(120)

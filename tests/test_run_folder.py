@@ -15,6 +15,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import tfos_app as tfos
 from tests.clocks import fake_clock  # noqa: F401
 from tfos_app import SpecError, StorageError, storage
 from tfos_app.runs.checkpoints import Checkpoints, name_of, read_archive, write_archive
@@ -133,6 +134,27 @@ def test_a_failed_upload_loses_nothing_and_does_not_count(checkpoints, clock, mo
     checkpoints.prune(keep=1)
     assert checkpoints.committed() == [name_of(3)]
     assert checkpoints.newest(print)[1]["weights"][0][0] == 3
+
+
+def test_a_step_that_is_stored_again_is_whole_at_every_moment(checkpoints):
+    def newest():
+        name, state = checkpoints.newest(pytest.fail)
+        seen.append((name, state["weights"][0][0]))
+
+    seen = []
+    for value in (30, 300):
+        checkpoints.commit(name_of(3), {"weights": [np.full(9, value)]}, still_ours=newest)
+    newest()
+    assert seen == [(name_of(3), value) for value in (3, 3, 30, 30, 300)]
+    assert len(storage.list_dir(checkpoints.uri(name_of(3)))) == 2
+
+
+def test_an_earlier_format_stays_until_the_lock_is_held(folder):
+    Path(folder.manifest).write_text(text := '{"format": 1, "id": "a"}')
+    cluster = tfos.Cluster(1, launcher=tfos.Local())
+    with Lease(folder, 30), pytest.raises(SpecError, match="in use"):
+        tfos.run(id, cluster=cluster, run_dir=folder.uri)
+    assert Path(folder.manifest).read_text() == text
 
 
 trees = st.recursive(

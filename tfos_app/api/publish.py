@@ -84,18 +84,27 @@ def _serve(digest: str, model: str, serving: str) -> None:
     if source := next((uri for uri in candidates if _is_made_from(uri, digest)), None):
         # The time keeps rival publishers apart.
         number = max(time.time_ns() // 10**6, max(numbered, default=0) + 1)
-        draft = storage.join(serving, f"_draft-{uuid.uuid4().hex}")
-        try:
-            for file in storage.list_files(source):
-                copy_file(file.uri, storage.join(draft, file.uri.removeprefix(source + "/")))
-            storage.move(draft, storage.join(serving, str(number)))
-        finally:
-            storage.remove(draft)
+        _copy_saved_model(source, storage.join(serving, str(number)))
     elif served:
         raise SpecError(
             f"{model} has no SavedModel, so a server that watches {serving} would go on with the "
             "earlier model. Publish a run that has one, or remove that folder if nothing serves it."
         )
+
+
+def _copy_saved_model(source: str, target: str) -> None:
+    """A folder that has the graph is whole."""
+    names = [file.uri.removeprefix(source + "/") for file in storage.list_files(source)]
+    late = [] if storage.moves_at_once(target) else [GRAPH_FILE]
+    draft = storage.join(storage.parent(target), f"_draft-{uuid.uuid4().hex}")
+    try:
+        for name in (name for name in names if name not in late):
+            copy_file(storage.join(source, name), storage.join(draft, name))
+        storage.move(draft, target)
+    finally:
+        storage.remove(draft)
+    for name in late:
+        copy_file(storage.join(source, name), storage.join(target, name))
 
 
 def _is_made_from(saved_model: str, digest: str) -> bool:

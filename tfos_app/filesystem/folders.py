@@ -93,13 +93,8 @@ def delete_tree(uri: str) -> None:
 def rename(source: str, target: str) -> None:
     if stat(source).is_dir and source != target and (taken := look_up(target)) and taken.is_dir:
         delete_dir(target)
-
-    def move() -> None:
-        # A try whose answer was lost may have done it.
-        if source != target and storage.exists(source):
-            storage.move(source, target)
-
-    retried(f"moving {source}", move)
+    if source != target:
+        retried(f"moving {source}", partial(storage.finish_move, source, target))
 
 
 def copy(source: str, target: str) -> None:

@@ -19,7 +19,7 @@ from tfos_app.storage.failures import Replaced, StorageRefused, missing
 from tfos_app.storage.files import CHUNK_BYTES
 from tfos_app.storage.folders import find
 
-# For all open files together, though each may have one.
+# It is shared among the open files, though each may have one.
 _MOST_PIECES_AHEAD = 8
 
 _Piece = futures.Future[list[bytes]]

@@ -13,6 +13,7 @@ import json
 import logging
 import posixpath
 import re
+import secrets
 import shutil
 import tempfile
 import zipfile
@@ -64,13 +65,20 @@ class Checkpoints:
             write_archive(state, local)
             local.flush()
             rows = [entry["name"] for entry in _row_files(state)]
-            marker = {**describe(local), "format": FORMAT, "rows": rows}
+            marker: dict[str, Any] = {**describe(local), "format": FORMAT, "rows": rows}
             still_ours()
+            earlier = self.folder.names_in(self.uri(name))
+            if MARKER in earlier:
+                # A step may be stored twice, and the first must stay whole until the second counts.
+                marker["state"] = f"state-{secrets.token_hex(4)}.npz"
+            uri = self.uri(name, marker.get("state", _STATE))
             self.folder.retry(
-                f"writing checkpoint {name}",
-                lambda: storage.upload(Path(local.name), self.uri(name, _STATE)),
+                f"writing checkpoint {name}", lambda: storage.upload(Path(local.name), uri)
             )
+        still_ours()  # an upload may outlast the lease
         self.folder.write_json(self.uri(name, MARKER), marker)
+        for file in {*earlier} - {MARKER, storage.basename(uri)}:
+            self.folder.remove(self.uri(name, file))
         _logger.debug("Committed checkpoint %s, of %d bytes", name, marker["bytes"])
 
     def read(self, uri: str) -> Any:
@@ -80,7 +88,8 @@ class Checkpoints:
             marker = self.folder.read_json(storage.join(uri, MARKER))
             if isinstance(marker, dict) and marker.get("format", 1) > FORMAT:
                 raise SpecError(f"{uri} was written by a later release. Upgrade tfos-app.")
-            self._fetch(storage.join(uri, _STATE), local, marker)
+            state = marker.get("state", _STATE) if isinstance(marker, dict) else _STATE
+            self._fetch(storage.join(uri, posixpath.basename(str(state))), local, marker)
             return read_archive(local)
 
     def upload_rows(self, local: IO[bytes], name: str) -> None:

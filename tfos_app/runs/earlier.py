@@ -90,17 +90,7 @@ def finish_setting_aside(folder: RunFolder) -> str | None:
             aside.write(storage.join(aside.leases, lease), folder.read(uri))
     for name in move["parts"]:
         source, target = storage.join(folder.uri, name), storage.join(aside.uri, name)
-        folder.retry(f"moving {source}", partial(_move, source, target))
+        folder.retry(f"moving {source}", partial(storage.finish_move, source, target))
     fresh = {"format": FORMAT, "id": secrets.token_hex(4), _FIRST_LEASE: move["before"]}
     folder.write_json(folder.manifest, fresh)
     return aside.uri
-
-
-def _move(source: str, target: str) -> None:
-    """An object store moves a folder key by key, so an earlier try may have moved some."""
-    if storage.is_dir(target):
-        for file in storage.list_files(source):
-            storage.move(file.uri, target + file.uri.removeprefix(source))
-        storage.remove(source)
-    elif storage.exists(source):
-        storage.move(source, target)

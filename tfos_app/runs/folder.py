@@ -125,9 +125,7 @@ class RunFolder:
         """Makes the folder, or checks that it is a run folder that this release can read."""
         names = set(self.names_in(self.uri))
         if MANIFEST in names:
-            # An earlier release could not read the checkpoints that this one adds.
-            if (manifest := self.read_manifest())["format"] < FORMAT:
-                self.write_json(self.manifest, manifest | {"format": FORMAT})
+            self.read_manifest()
         elif taken := names & {*_OURS, RunFolder.staged_rows, RunFolder.origin}:
             raise SpecError(
                 f"{self.uri} is not a run folder, and a run would overwrite its "
@@ -135,6 +133,11 @@ class RunFolder:
             )
         else:
             self.write_json(self.manifest, {"format": FORMAT, "id": secrets.token_hex(4)})
+
+    def upgrade(self) -> None:
+        """For the holder of its lock. An earlier release could not read this one's checkpoints."""
+        if (manifest := self.read_manifest())["format"] < FORMAT:
+            self.write_json(self.manifest, manifest | {"format": FORMAT})
 
     def read_manifest(self) -> dict[str, Any]:
         match manifest := self.read_json(self.manifest):

@@ -20,12 +20,14 @@ from tfos_app.storage.files import (
 )
 from tfos_app.storage.folders import (
     exists,
+    finish_move,
     is_dir,
     list_dir,
     list_files,
     make_dirs,
     make_private,
     move,
+    moves_at_once,
     remove,
 )
 from tfos_app.storage.resolution import resolve
@@ -38,6 +40,7 @@ __all__ = [
     "create_new",
     "download",
     "exists",
+    "finish_move",
     "is_dir",
     "is_local",
     "join",
@@ -46,6 +49,7 @@ __all__ = [
     "make_dirs",
     "make_private",
     "move",
+    "moves_at_once",
     "open_read",
     "open_write",
     "parent",

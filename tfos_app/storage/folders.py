@@ -95,6 +95,21 @@ def move(src: str, dst: str) -> None:
         schemes.call(f"move to {dst} from", src, rename)
 
 
+def finish_move(src: str, dst: str) -> None:
+    """A `move` that is safe to repeat. An earlier try may have moved some of a folder's keys."""
+    if is_dir(src) and is_dir(dst):
+        for file in list_files(src):
+            move(file.uri, dst + file.uri.removeprefix(src))
+        remove(src)
+    elif exists(src):
+        move(src, dst)
+
+
+def moves_at_once(uri: str) -> bool:
+    """Whether a folder there does. On an object store it moves key by key."""
+    return split(uri).scheme in ("", *schemes.HADOOP_SCHEMES)
+
+
 def _children(uri: str) -> list[Entry]:
     def listing(store: Store, path: str) -> list[tuple[str, Status]]:
         found = []

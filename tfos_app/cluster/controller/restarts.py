@@ -89,6 +89,7 @@ def _clear_the_way(job: Job, lease: Lease) -> None:
             f"{job.folder.uri} has been used, and resume=False. Choose another run_dir, leave "
             'resume on to continue that run, or pass resume="restart" to set it aside.'
         )
+    job.folder.upgrade()
 
 
 def _run_attempts(

@@ -17,7 +17,7 @@ from botocore.config import Config
 
 from tfos_app.storage import settings
 from tfos_app.storage.deadlines import retry
-from tfos_app.storage.failures import Diagnosed
+from tfos_app.storage.failures import AccessDenied, Diagnosed
 from tfos_app.storage.stores.s3.profile import Profile
 from tfos_app.storage.threads import progress
 
@@ -74,6 +74,7 @@ class Rejection(Diagnosed):
             is_denied = self.status in (401, 403) or "Token" in self.code
             default = _KEYS if is_denied else "Check the endpoint, the region and the addressing."
             super().__init__(cause, _FIXES.get(self.code, default), final=True)
+            self.kind = AccessDenied if is_denied else self.kind
 
 
 class Bucket:
