@@ -1,6 +1,7 @@
 """The channel unpickles nothing from anyone who lacks the secret, and shows them nothing."""
 
 import contextlib
+import errno
 import os
 import pickle
 import queue
@@ -63,6 +64,20 @@ def test_only_a_client_with_the_secret_is_heard(tmp_path):
             assert len(next(iter(channel))[1]) == 5_000_000
         assert len(silent.recv(1024)) == 32
     assert [path.name for path in tmp_path.iterdir()] == ["member"]
+
+
+def test_a_server_outlasts_a_failed_accept(monkeypatch):
+    def accept(listener):
+        if not failures:
+            failures.append(error := OSError(errno.EMFILE, "Too many open files"))
+            raise error
+        return real(listener)
+
+    failures, real, secret = [], socket.socket.accept, Secret()
+    monkeypatch.setattr(socket.socket, "accept", accept)
+    with echo_server(secret) as address, contextlib.closing(connect(address, secret, 5)) as channel:
+        channel.send("heard")
+        assert failures and next(iter(channel)) == "heard"
 
 
 def test_a_client_refuses_a_server_without_the_secret():

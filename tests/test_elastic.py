@@ -9,6 +9,7 @@ from tests.drivers import Driver
 from tests.sessions import session
 from tests.simulation import Simulation
 from tfos_app.cluster import messages, needs
+from tfos_app.cluster.controller import sizing
 from tfos_app.cluster.controller.server import Closed
 from tfos_app.runs.checkpoints import MARKER, name_of
 
@@ -84,12 +85,30 @@ def test_a_decommission_gets_a_checkpoint_first(simulation, tmp_path, caplog, si
     assert (tmp_path / "checkpoints" / name_of(1)).exists()
 
 
-def test_a_slot_on_which_nothing_starts_is_given_up(simulation, tmp_path):
-    def take_a_slot(node):
-        node.starts_in_s = 10**6 if node.name == "worker:2" else 0
+@pytest.mark.parametrize(
+    ("slots", "is_a_barrier", "sizes"),
+    [(3, False, [3, 2]), (20, False, [8, 2]), (8, True, [8, 7, 6, 5, 4, 3, 2])],
+)
+def test_slots_on_which_nothing_starts_are_given_up(
+    simulation, tmp_path, slots, is_a_barrier, sizes
+):
+    def take_slots(node):
+        is_blocked = simulation.sizes[-1] > 2 if is_a_barrier else node.node.index >= 2
+        node.starts_in_s = 10**6 if is_blocked else 0
 
+    simulation.slots = slots
+    options = {"needs": needs.FIT, "verbose": False, "before": take_slots}
+    simulation.run(tfos.Cluster((2, 8)), training(tmp_path, 60), **options)
+    assert simulation.sizes == sizes
+
+
+def test_a_slot_that_was_given_up_is_tried_again(simulation, tmp_path, monkeypatch):
+    def take_a_slot(node):
+        node.starts_in_s = 10**6 if (node.name, node.launch.attempt) == ("worker:2", 1) else 0
+
+    monkeypatch.setattr(sizing, "_NEXT_TRY_S", 20)
     run(simulation, training(tmp_path, 60), slots=3, before=take_a_slot)
-    assert simulation.sizes == [3, 2]
+    assert simulation.sizes == [3, 2, 3]
 
 
 @pytest.mark.parametrize("gets_on", [True, False])

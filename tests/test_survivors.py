@@ -4,7 +4,9 @@ import gc
 import json
 import logging
 import os
+import signal
 import sys
+import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +23,7 @@ from tests.drivers import Driver
 from tests.simulation import Simulation
 from tfos_app.cluster import messages, needs
 from tfos_app.cluster.controller.server import Closed
+from tfos_app.system.signals import SignalHandler
 
 ROWS, BATCH_SIZE, EPOCHS = 240, 12, 2
 # It lies in the second epoch, and a snapshot falls between its start and this.
@@ -115,6 +118,15 @@ def test_with_no_checkpoint_only_the_agents_stay(simulation):
 def test_an_error_leaves_no_survivors(simulation):
     script = losing(lambda node: node.raises(OSError("flaky")))
     assert not any(run(simulation, tfos.Cluster(2), script).values())
+
+
+def test_sigterm_between_attempts_stops_the_survivors(simulation):
+    simulation.await_replacements = lambda _: signal.raise_signal(signal.SIGTERM)
+    passed_on = threading.Event()
+    with SignalHandler(passed_on.set), pytest.raises(tfos.JobFailed, match="attempt 1 of 2"):
+        run(simulation, tfos.Cluster(2), losing(crash))
+    assert passed_on.is_set() and simulation.sizes == [2]
+    assert all(messages.Stop() in node.told for node in simulation.nodes.values())
 
 
 def test_a_survivor_that_never_comes_is_a_loss(simulation):

@@ -35,6 +35,7 @@ _RECORD_BYTES = 1 << 20
 TAG_BYTES = 16
 _NONCE_BYTES = 12
 HANDSHAKE_TIMEOUT_S = 20
+_ACCEPT_AGAIN_S = 0.1
 # In the proofs, so that a release that speaks another protocol fails the handshake.
 _PROTOCOL = b"tfos-app channel 2 "
 _PROOF_BYTES = 32
@@ -264,15 +265,19 @@ def serve(
             handle(channel)
 
     def accept() -> None:
-        with contextlib.suppress(OSError):
-            while True:
+        while not closed.is_set():
+            try:
                 threading.Thread(target=admit, args=(listener.accept()[0],), daemon=True).start()
+            except OSError:
+                closed.wait(_ACCEPT_AGAIN_S)  # descriptors may have run out for a moment
 
+    closed = threading.Event()
     listener.listen(socket.SOMAXCONN)
     threading.Thread(target=accept, daemon=True, name="tfos-accept").start()
     try:
         yield
     finally:
+        closed.set()
         with contextlib.suppress(OSError):
             listener.shutdown(socket.SHUT_RDWR)
         listener.close()

@@ -14,6 +14,8 @@ class Needs:
     """Nodes import it while their rows arrive, and it must find their memory and GPUs."""
     preload: str | None = None
     """A function, as "module:name", that imports its code. Its nodes may then be forks."""
+    few_arenas: bool = False
+    """One for each core, as in malloc's arena of its own each thread would keep a few batches."""
     one_gpu: bool = False
     """A worker cannot use more."""
     free_port: bool = False
@@ -42,6 +44,7 @@ FIT = Needs(
     run_folder=True,
     tensorflow=True,
     preload="tfos_app.training:preload",
+    few_arenas=True,
     one_gpu=True,
     own_server=True,
     reports_progress=True,

@@ -107,11 +107,14 @@ def module_environment(
     return {**os.environ, "PYTHONPATH": path, **(variables or {})}
 
 
+def boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
 def pid_space() -> str:
     """The same for two processes only if a process id means the same to both."""
     try:
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        return f"{boot} {os.readlink('/proc/self/ns/pid')}"
+        return f"{boot_id()} {os.readlink('/proc/self/ns/pid')}"
     except OSError:
         return ""
 

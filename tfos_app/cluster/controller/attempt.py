@@ -257,8 +257,11 @@ class _Supervisor:
         if self._prepared is not None:
             self._prepared, coordinator.moved_at = None, now
         waited_s, room = now - coordinator.moved_at, self._launch.room()
-        if absent and (size := coordinator.sizing.size_after_waiting(waited_s, room)):
-            return causes.resized(self._cluster.worker_count, size)
+        # Where all start together or not at all, it may be for want of one slot.
+        missing = len(absent) if len(absent) < len(self._members) else 1
+        if absent and (size := coordinator.sizing.size_after_waiting(waited_s, room, missing)):
+            # This ends, as the size only falls until a cluster has trained.
+            return replace(causes.resized(self._cluster.worker_count, size), is_free=True)
         limit_s = self._timeouts.progress_s if coordinator.started else self._timeouts.startup_s
         if now - coordinator.moved_at <= limit_s:
             return None

@@ -12,6 +12,8 @@ from tfos_app.spec import Cluster
 # Executors tend to arrive one after another, and each change costs a start.
 _STEADY_S = 5.0
 _LONGEST_WAIT_S = 60.0
+# Slots that were given up get another try after this long, which may cost that wait again.
+_NEXT_TRY_S = 1800.0
 
 
 class Sizing:
@@ -38,18 +40,21 @@ class Sizing:
             return None
         if room < self._size and (self._first or self._size > self._cluster.worker_count):
             return max(1, room)
+        if self._first and now - self._first[0] > _NEXT_TRY_S:
+            self._unusable = 0
         if (size := self._size_for(room)) != self._possible:
             self._possible, self._possible_since = size, now
         is_steady = size == self._cluster.most_workers or now - self._possible_since >= _STEADY_S
         return size if is_steady and self._pays(size) else None
 
-    def size_after_waiting(self, seconds: float, room: int | None) -> int | None:
+    def size_after_waiting(self, seconds: float, room: int | None, missing: int) -> int | None:
         """For nodes that do not start. A slot may be taken, or on a host that Spark avoids."""
         is_late = seconds > min(_LONGEST_WAIT_S, self._cluster.timeouts.startup_s / 2)
         if room is None or not is_late or self._size == self._cluster.worker_count:
             return None
-        self._unusable += 1
-        return self._size - 1
+        size = max(self._cluster.worker_count, self._size - missing)
+        self._unusable = max(self._unusable + 1, room - size)
+        return size
 
     def _size_for(self, room: int) -> int:
         cluster = self._cluster

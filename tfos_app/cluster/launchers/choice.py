@@ -29,7 +29,7 @@ def describe_launch(cluster: Cluster) -> str:
         return f"Launcher: tensorflowonspark, with an executor of one slot for each node\n  {names}"
     if isinstance(cluster.launcher, Spark):
         return (
-            f"Launcher: Spark, as tasks of one stage\n  {names}\n"
+            f"Launcher: Spark, as tasks\n  {names}\n"
             "  Each node takes a task slot, except that on a local master only workers do"
             + (f"\n  It grows to {cluster.most_workers} workers" if cluster.is_elastic else "")
         )

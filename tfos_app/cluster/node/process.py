@@ -21,6 +21,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tfos_app.cluster.messages import AttemptConfig
+from tfos_app.cluster.needs import Needs
 from tfos_app.cluster.node.forks import Fork
 from tfos_app.cluster.node.usage import Usage
 from tfos_app.cluster.topology import Node
@@ -50,7 +51,6 @@ rm -rf -- "$0" || {{ sleep 1; rm -rf -- "$0"; }}
 """
 _PREFIX = "tfos-node-"
 # A lock holds only within one kernel, and hosts may share the parent folder.
-_KERNEL = Path("/proc/sys/kernel/random/boot_id")
 _KERNEL_FILE = "boot_id"
 
 
@@ -96,7 +96,7 @@ class NodeProcess:
         )
         os.close(lock)
         threading.Thread(target=_remove_abandoned, args=(self.scratch.parent,), daemon=True).start()
-        self._name, self._env = resources.node.name, _environment(resources)
+        self._name, self._env = resources.node.name, _environment(resources, config.needs)
         self._input = pickle.dumps(NodeConfig(config, resources, self.scratch))
         self._usage, self._starting = Usage(), threading.Lock()
         self._child: processes.Child | Fork | None = None
@@ -183,15 +183,13 @@ def _split_lines(data: bytes) -> tuple[list[str], bytes]:
     ], rest
 
 
-def _environment(resources: NodeResources) -> dict[str, str]:
+def _environment(resources: NodeResources, needs: Needs) -> dict[str, str]:
     defaults = {
         "TF_CPP_MIN_LOG_LEVEL": "2",
         "TF_NUM_INTRAOP_THREADS": str(resources.cores),
         # TensorFlow's own strategies hang with a single inter-op thread.
         "TF_NUM_INTEROP_THREADS": "2",
         **FOR_A_STEADY_HEAP,
-        # With an arena of its own, each thread that ever prepared batches would keep their memory.
-        "MALLOC_ARENA_MAX": str(resources.cores),
         "TF_FORCE_GPU_ALLOW_GROWTH": "true",
     }
     fixed = {
@@ -200,6 +198,8 @@ def _environment(resources: NodeResources) -> dict[str, str]:
         "OMP_NUM_THREADS": str(resources.cores),
         "PYTHONIOENCODING": "utf-8:backslashreplace",
     }
+    if needs.few_arenas:
+        fixed["MALLOC_ARENA_MAX"] = str(resources.cores)
     return defaults | processes.module_environment(fixed, resources.import_path)
 
 
@@ -216,7 +216,7 @@ def _make_scratch(parent: str | None) -> tuple[Path, int]:
     # Without a lock there is no mark, and the folder never counts as abandoned.
     with contextlib.suppress(OSError):
         fcntl.flock(lock, fcntl.LOCK_EX)
-        (folder / _KERNEL_FILE).write_text(_KERNEL.read_text())
+        (folder / _KERNEL_FILE).write_text(processes.boot_id())
     return folder, lock
 
 
@@ -226,7 +226,7 @@ def _remove_abandoned(parent: Path) -> None:
             lock = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
             stack.callback(os.close, lock)
             is_ours = os.fstat(lock).st_uid == os.geteuid()
-            if is_ours and (folder / _KERNEL_FILE).read_text() == _KERNEL.read_text():
+            if is_ours and (folder / _KERNEL_FILE).read_text().strip() == processes.boot_id():
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 _remove(folder)
 

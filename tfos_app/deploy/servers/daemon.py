@@ -122,8 +122,7 @@ def _file(server: Server, suffix: str) -> Path:
 def _birth(pid: int) -> str:
     """Pids are used again. This names one process, whatever happens to the clock."""
     state, *fields = Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].split()
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return "" if state == "Z" else f"{boot} {fields[18]}"
+    return "" if state == "Z" else f"{processes.boot_id()} {fields[18]}"
 
 
 if __name__ == "__main__":
