@@ -38,7 +38,18 @@ def clip(values):
 
 def preprocess(batch):
     amounts = np.log1p(clip(batch["x"]))
-    return {"x": amounts * args.scale - MEANS}
+    looked_up = towns(batch["town"]) + CODES.lookup(batch["code"]) + BIAS + Units().of(batch["u"])
+    return {"x": amounts * args.scale - MEANS, "z": centre(looked_up)}
+
+towns, BIAS = layers.StringLookup(vocabulary=["Lima", "Pune"]), tf.Variable(0.125)
+CODES = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(["k"], [17]), 0)
+centre = layers.Normalization(mean=[6.5], variance=[1.0])
+
+class Units:
+    METRES = {"km": 1000}
+
+    def of(self, name):
+        return self.METRES[name]
 
 NOISY = re.compile("x|y")
 
@@ -124,6 +135,11 @@ def edits(stored, old, new, is_finished=True):
         ('"floor": 0.0', '"floor": 0.5', "preprocess has changed"),
         ('"shift": 1', '"shift": 2', "preprocess has changed"),
         ("[1.0, 2.0]", "[1.0, 3.0]", "preprocess has changed"),
+        ('"Pune"', '"Rome"', "other code: preprocess has changed"),
+        ("0.125", "0.375", "other code: preprocess has changed"),
+        ("[17]", "[18]", "other code: preprocess has changed"),
+        ("[6.5]", "[7.5]", "other code: preprocess has changed"),
+        ("1000", "100", "other code: preprocess has changed"),
         ("scale=2.0", "scale=3.0", r"Gate\.call has changed, preprocess has changed"),
         ("size=0.1", "size=0.2", "other code: augment has changed"),
         ('"x|y"', '"x"', "other code: augment has changed"),

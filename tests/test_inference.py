@@ -167,7 +167,7 @@ def test_a_loaded_model_keeps_its_preprocess_and_other_columns_pass_by(spark, tm
     scaling(2).save(file := tmp_path / "model.keras")
     rows = spark.range(2, numPartitions=1).selectExpr("id", "now() as at", "nullif(id, 0) as gap")
     given = tfos.predict(file, rows, x="x", preprocess=shifted, output="given")
-    attach(file, PREPROCESS, shifted, columns=["id"], targets={})
+    attach(file, PREPROCESS, shifted)
     both = tfos.predict(tfos.load_model(file, safe_mode=False), given, x="x")
     assert [(row.given, row.prediction) for row in both.collect()] == [([20], [20]), ([22], [22])]
 

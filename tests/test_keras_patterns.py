@@ -111,6 +111,34 @@ def test_per_worker_accepts_what_is_refused_and_one_worker_equals_keras(tmp_path
 
 
 @full
+def test_a_loss_scale_that_overflows_at_first_hides_no_difference(tmp_path):
+    class Centred(keras.Layer):
+        def call(self, values):
+            return values - keras.ops.mean(values, axis=0)
+
+    def build():
+        model = network(layers.Dense(5, dtype="mixed_float16"), Centred())
+        scaling = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(), 2.0**30)
+        return compiled(model, optimizer=scaling)
+
+    with pytest.raises(tfos.SpecError, match="per_worker=True"):
+        train(tmp_path, build)
+
+
+def test_a_stop_as_an_epoch_begins_leaves_one_step(tmp_path):
+    class Stopping(keras.callbacks.Callback):
+        def on_epoch_begin(self, epoch, logs=None):
+            self.model.stop_training = epoch == 1
+
+    def build():
+        return compiled(network())
+
+    result = train(tmp_path, build, cluster=on_this_machine(1), callbacks=[Stopping()])
+    call = {"x": "features", "y": "amount", "callbacks": [Stopping()], **CALL}
+    models.assert_same_weights(result.load_model(), models.one_process(build, ROWS, **call), 1e-5)
+
+
+@full
 def test_an_application_is_unfrozen_and_trained_further(tmp_path):
     frozen = train(
         tmp_path, lambda: keras_patterns.mobile_net(True), "image", cluster=on_this_machine(1)

@@ -6,6 +6,7 @@ import runpy
 import shlex
 import sys
 import textwrap
+import zipfile
 
 import keras
 import numpy as np
@@ -20,6 +21,8 @@ from tests.bare_server import served
 from tests.commands import ROOT
 from tests.models import on_this_machine
 from tests.test_manual import DOCS, blocks, shell
+from tfos_app import storage
+from tfos_app.storage.stores.s3 import store as s3_store
 
 pytestmark = pytest.mark.usefixtures("forked_nodes", "in_process")
 
@@ -292,3 +295,100 @@ def test_each_of_many_scalars_keeps_its_own_value_and_fill(tmp_path):
     example.features.feature["e"].float_list.value.append(1)
     with pytest.raises(tf.errors.InvalidArgumentError, match=r"\[\W*c\W+ must have 1 value\]"):
         loaded.examples([example.SerializeToString()])
+
+
+@pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.full)])
+def test_a_column_that_makes_the_target_and_rarely_an_input_is_needed(tmp_path, workers):
+    def prepare(batch):
+        is_rare = tf.cast(batch["country"] == "LU", tf.float32)
+        target = tf.cast(batch["country"] == "US", tf.float32) + tf.cast(batch["late"], tf.float32)
+        return {"a": batch["a"], "b": is_rare, "y": target}
+
+    countries = ["US", "DE"] * 1500 + ["LU"]
+    rows = {"a": np.linspace(0, 1, 3001), "country": countries, "late": np.arange(3001) % 3}
+    pq.write_table(pa.table(rows), tmp_path / "rows")
+    call = {"x": ["a", "b"], "y": "y", "preprocess": prepare, "batch_size": 1000, "shuffle": False}
+    where = {"cluster": on_this_machine(workers), "run_dir": tmp_path / "run"}
+    model = tfos.fit(linear, tmp_path / "rows", **call, **where).load_model()
+    expected = model.model(np.array([[0.5, 1], [0.5, 0]]))
+    raw = {"a": [0.5, 0.5], "country": ["LU", "DE"]}
+    np.testing.assert_allclose(model.predict(raw), expected, 0, 1e-6)
+    saved = tfos.predict(tmp_path / "run/saved_model", raw)["prediction"]
+    np.testing.assert_allclose(saved, expected, 0, 1e-6)
+
+
+@pytest.mark.no_saved_model
+@pytest.mark.parametrize("name", ["history", "recent"])
+def test_lists_are_padded_to_the_longest_that_preprocess_gave(tmp_path, name):
+    def unmasked():
+        pooled = [layers.Embedding(9, 2), layers.GlobalAveragePooling1D(), layers.Dense(1)]
+        (model := keras.Sequential([keras.Input((None,), dtype="int64"), *pooled])).compile(
+            "sgd", "mse"
+        )
+        return model
+
+    def cut(batch):
+        return {name: [row[-5:] for row in batch["history"]], "y": batch["y"]}
+
+    rows = {"history": [[1], [2, 3]] * 20 + [[4] * 60], "y": [0.0] * 41}
+    call = {"x": name, "fill": None, "preprocess": cut, "shuffle": False}
+    model = trained(tmp_path, unmasked, rows, **call).load_model()
+    expected = model.model(np.array([[7, 0, 0, 0, 0]]))
+    np.testing.assert_allclose(model.predict({"history": [[7]]}), expected, 0, 1e-6)
+
+
+@pytest.mark.no_saved_model
+def test_a_structs_date_is_not_taken_for_a_timestamp(tmp_path):
+    def orders(*days):
+        return {"order": [{"day": day} for day in days], "y": [0.0] * len(days)}
+
+    rows = orders(datetime.date(1970, 1, 2), datetime.date(1970, 1, 3))
+    trained(tmp_path, lambda: linear(1), rows, x="order.day", fill=None)
+    midnights = orders(datetime.datetime(1970, 1, 2), datetime.datetime(1970, 1, 3))
+    assert tfos.evaluate(tmp_path / "run", midnights) == tfos.evaluate(tmp_path / "run", rows)
+    with pytest.raises(tfos.SpecError, match=r"'order\.day' held dates in training"):
+        tfos.evaluate(tmp_path / "run", orders(datetime.datetime(1970, 1, 2, 3)))
+
+
+@pytest.mark.no_saved_model
+@pytest.mark.parametrize("lost", [{"scale": 8.0}, {"activation": "relu"}, {}])
+def test_an_argument_that_get_config_leaves_out_is_not_lost(tmp_path, lost):
+    class Scaled(keras.Layer):
+        def __init__(self, scale=1.0, activation=None, **options):
+            super().__init__(**options)
+            self._scale, self.finish = scale, layers.Activation(activation)
+
+        def call(self, values):
+            return self.finish(values * self._scale)
+
+        def get_config(self):
+            return {"name": self.name}
+
+    def build():
+        (model := keras.Sequential([keras.Input((2,)), Scaled(**lost), layers.Dense(1)])).compile(
+            keras.optimizers.SGD(0.0), "mse"
+        )
+        return model
+
+    result = trained(tmp_path, build)
+    loaded, expected = result.load_model(), build()
+    expected.set_weights(loaded.get_weights())
+    np.testing.assert_allclose(loaded.predict(ROWS), expected(FILLED), 0, 1e-5)
+    assert zipfile.Path(result.model_path, "tfos/build_model.pkl").exists() == bool(lost)
+
+
+@pytest.mark.full
+def test_a_publish_that_dies_on_an_object_store_is_finished_by_the_next(s3, tmp_path, monkeypatch):
+    def copy(bucket, key, *others):
+        if "variables.data" in key:
+            raise tfos.SpecError("this process has died")
+        return real(bucket, key, *others)
+
+    result, real = trained(tmp_path), s3_store.copy
+    with monkeypatch.context() as patch, pytest.raises(tfos.SpecError, match="has died"):
+        patch.setattr(s3_store, "copy", copy)
+        tfos.publish(f"file://{result.run_dir}", s3)
+    assert not [f for f in storage.list_files(s3) if f.name == "saved_model.pb"]
+    tfos.publish(f"file://{result.run_dir}", s3)
+    found = tfos.load_model(f"{s3}/serving").predict({"a": FILLED[:, 0], "b": FILLED[:, 1]})
+    np.testing.assert_allclose(found, result.load_model().model(FILLED), 0, 1e-6)

@@ -34,7 +34,7 @@ def with_pickle(path, mark, factor=2):
     model = scaling(factor)
     model.compile(loss="mae")
     model.save(path)
-    attach(path, PREPROCESS, Marking(mark), columns=["x"], targets={})
+    attach(path, PREPROCESS, Marking(mark))
     return path
 
 

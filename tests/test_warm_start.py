@@ -160,3 +160,21 @@ def test_a_feature_space_grows(tmp_path):
     rows = {"word": tf.constant(OLD)[:, None], "amount": tf.ones((6, 1))}
     np.testing.assert_allclose(second.load_model()(rows), first.load_model()(rows), 0, 1e-6)
     assert second.load_model().weights[-2].shape[0] == first.load_model().weights[-2].shape[0] + 24
+
+
+def test_past_a_new_layer_no_weights_of_a_checkpoint_go_to_a_neighbour(tmp_path, caplog):
+    def stack(*names):
+        kinds = {"norm": lambda name: layers.LayerNormalization(name=name)}
+        hidden = [kinds.get(n, lambda name: layers.Dense(1, name=name))(n) for n in names]
+        (model := keras.Sequential([keras.Input((1,)), *hidden])).compile(
+            keras.optimizers.SGD(0.0), "mse"
+        )
+        return model
+
+    call = {"x": "amount", "adapt": False}
+    first = fit(tmp_path / "1", lambda: stack("a", "b", "c"), OLD, **call)
+    (checkpoint,) = (tmp_path / "1/run/checkpoints").glob("step-*")
+    call |= {"initial_weights": checkpoint, "skip_mismatch": True, "seed": 1}
+    second = fit(tmp_path / "2", lambda: stack("a", "norm", "b", "c"), OLD, **call)
+    assert "start afresh: ['norm', 'b', 'c']" in caplog.text
+    assert second.load_model().get_weights()[0] == first.load_model().get_weights()[0]

@@ -56,7 +56,7 @@ def evaluate(
         custom_objects: Your own layers, losses and functions, by name.
         preprocess: A function on a batch, in place of the one that `fit` stored in the model.
         safe_mode: False lets code that is stored in the model run: a `Lambda` layer, or the
-            `preprocess` of a model that another process trained.
+            `preprocess` or `build_model` of a model that another process trained.
         signature: For a SavedModel, the signature to call.
 
     Returns:

@@ -49,13 +49,14 @@ def column_of(name: str, values: pa.Array, fill: Any = None, is_record: bool = F
 
 def in_unit_of(name: str, values: pa.Array, trained: pa.DataType) -> pa.Array | Unfit:
     """A date counts days and a timestamp microseconds, so neither may pass for the other."""
-    if pa.types.is_date(values.type) and pa.types.is_timestamp(trained):
-        return values.cast(pa.timestamp("us"))
-    if not (pa.types.is_timestamp(values.type) and pa.types.is_date(trained)):
+    levels, leaves = unnest(values)
+    if pa.types.is_date(leaves.type) and pa.types.is_timestamp(trained):
+        return nest(levels, leaves.cast(pa.timestamp("us")))
+    if not (pa.types.is_timestamp(leaves.type) and pa.types.is_date(trained)):
         return values
-    moments = values.cast(pa.timestamp(values.type.unit))
+    moments = leaves.cast(pa.timestamp(leaves.type.unit))
     if (days := moments.cast(pa.date32())).cast(moments.type) == moments:
-        return days
+        return nest(levels, days)
     problem = f"column {name!r} held dates in training, and now has times. Cast it to a date."
     return Unfit(problem, len(values))
 

@@ -52,9 +52,27 @@ class Selection:
 
     def read(self, columns: Mapping[str, pa.Array | Values], is_record: bool = False) -> Batch:
         """`is_record` as for `column_of`."""
+        found = self._parts_in(columns)
+        for name, kind in self.times.items():
+            if isinstance(found.get(name), pa.Array):
+                found[name] = in_unit_of(name, found[name], kind)
+        return {
+            name: column_of(name, values, self.fill.get(name), is_record)
+            if isinstance(values, pa.Array)
+            else values
+            for name, values in found.items()
+        }
+
+    def times_in(self, types: Mapping[str, pa.DataType]) -> dict[str, pa.DataType]:
+        """For a source of those types: what `times` holds."""
+        parts = self._parts_in({name: pa.nulls(0, kind) for name, kind in types.items()})
+        leaves = {
+            n: leaf_type(part.type) for n, part in parts.items() if isinstance(part, pa.Array)
+        }
+        return {name: kind for name, kind in leaves.items() if pa.types.is_temporal(kind)}
+
+    def _parts_in(self, columns: Mapping[str, pa.Array | Values]) -> dict[str, Any]:
         found: dict[str, Any] = {}
-        if times := [name for name in self.times if isinstance(columns.get(name), pa.Array)]:
-            columns = {**columns, **{n: in_unit_of(n, columns[n], self.times[n]) for n in times}}
         for name, values in columns.items() if self.everything else ():
             # A column of exactly a field's name wins.
             found |= {n: v for n, v in _parts(name, values) if n == name or n not in columns}
@@ -63,12 +81,7 @@ class Selection:
                 part = columns[name] if source == name else _named_part(name, source, columns)
                 if name in self.names or not isinstance(part, Unfit):
                     found[name] = part
-        return {
-            name: column_of(name, values, self.fill.get(name), is_record)
-            if isinstance(values, pa.Array)
-            else values
-            for name, values in found.items()
-        }
+        return found
 
     def check_types(self, columns: Mapping[str, pa.Array | Unfit], is_record: bool = False) -> None:
         """Refuses what is wrong whatever the rows. The columns may have none."""

@@ -22,7 +22,6 @@ from tfos_app.models.saving import registry
 from tfos_app.runs.folder import MODEL_FILE, SAVED_MODEL, RunFolder
 from tfos_app.spark import session
 from tfos_app.spec import Timeouts, check_flag
-from tfos_app.system.pickling import dumps_with_source
 
 __all__ = ["autolog", "log_model"]
 
@@ -101,7 +100,7 @@ def log_model(
         (data := Path(scratch, registry.FOLDER)).mkdir()
         (data / MODEL_FILE).write_bytes(packed.file)
         if objects := packed.objects_in_use():
-            (data / registry.OBJECTS_FILE).write_bytes(dumps_with_source(objects))
+            registry.store_objects(data, objects)
         if run and run.has(run.saved_model):
             storage.download(run.saved_model, data / SAVED_MODEL)
         return mlflow.pyfunc.log_model(

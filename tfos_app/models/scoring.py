@@ -13,7 +13,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import tensorflow as tf
-from pyarrow.types import is_temporal
 
 from tfos_app.data import objects
 from tfos_app.data.columns import (
@@ -95,8 +94,8 @@ class Request:
         else:
             fill = {renamed.get(name, name): value for name, value in stored.fill.items()}
             selection = Selection(uses.columns, fill=fill, is_lenient=True)
-        times = {renamed.get(n, n): t for n, t in stored.source_types.items() if is_temporal(t)}
-        selection = replace(selection, times=times)
+        times = Selection(optional=(*stored.columns,)).times_in(stored.source_types)
+        selection = replace(selection, times={renamed.get(n, n): t for n, t in times.items()})
         pad_to = {renamed.get(name, name): length for name, length in stored.pad_to.items()}
         return Scorer(packed, self, uses, function, size, selection, replace(stored, pad_to=pad_to))
 

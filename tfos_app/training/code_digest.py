@@ -21,13 +21,17 @@ from collections.abc import Iterable, Iterator, Mapping
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+import keras
 import numpy as np
+import tensorflow as tf
 
-from tfos_app.models.keras_internals import config_of
+from tfos_app.models import vocabularies
+from tfos_app.models.keras_internals import config_of, layers_of
 
 _FRAMEWORKS = ("keras", "tensorflow", "tfos_app")
 _INSTALLED = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
 _PLAIN = (str, bytes, int, float, complex, bool, type(None), type(...), range, slice, np.dtype)
+_DATA = (*_PLAIN, list, tuple, dict, set, frozenset, np.ndarray)
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 # These vary between processes, or follow from the data.
 _NOT_SETTINGS = {"name", "vocabulary", "idf_weights", "bin_boundaries"}
@@ -44,8 +48,22 @@ _NOT_TRAINING = {"get_config", "from_config", "__repr__", "__str__"}
 Instruction = tuple[str, Any]
 
 
-def digest(value: Any) -> str:
-    return _Digester(_package_of(value if _is_code(value) else type(value))).of(value)
+def digest(value: Any, with_state: bool = False) -> str:
+    """`with_state` counts what its layers, variables and tables hold: for those outside a model."""
+    home = _package_of(value if _is_code(value) else type(value))
+    return _Digester(home, with_state=with_state).of(value)
+
+
+def attributes_read(kind: type) -> set[str]:
+    """A few too many: every name in the methods that the user wrote, but for `compile`'s."""
+    read, compiled = set[str](), set[str]()
+    for base in filter(is_users, kind.__mro__):
+        for name, method in _methods(base):
+            codes = [method.__code__] if name != "__init__" else []
+            for code in codes:
+                codes += filter(inspect.iscode, code.co_consts)
+                (compiled if name == "compile" else read).update(code.co_names)
+    return read - compiled
 
 
 def method_digests(instance: Any) -> Iterator[tuple[str, str]]:
@@ -83,9 +101,9 @@ def unwrapped(value: Any) -> Any:
 
 
 class _Digester:
-    def __init__(self, home: str, instance: Any = _MISSING) -> None:
+    def __init__(self, home: str, instance: Any = _MISSING, with_state: bool = False) -> None:
         """`home` is the package to follow even if installed. `instance` counts only in parts."""
-        self._home = home
+        self._home, self._with_state = home, with_state
         self._depth = 0
         # Each value is kept with its digest, so that its id is not used again.
         self._known: dict[int, tuple[Any, str]] = {id(instance): (instance, "self")}
@@ -126,7 +144,7 @@ class _Digester:
             return _package_of(code), code.__name__
         if isinstance(code, FunctionType):
             return self._function(code, _MISSING)
-        constants = {n: v for n, v in vars(code).items() if isinstance(v, _PLAIN) and n[0] != "_"}
+        constants = {n: v for n, v in vars(code).items() if isinstance(v, _DATA) and n[-1] != "_"}
         return self.of(code.__bases__), self.of(dict(_methods(code)) | constants)
 
     def _method(self, method: MethodType) -> Any:
@@ -144,7 +162,8 @@ class _Digester:
         if isinstance(value, _GENERATORS):
             return self.of(kind)
         if any(_package_of(base) in _FRAMEWORKS for base in kind.__mro__):
-            return self.of(kind), self.of(_settings(value))
+            state = [self.of(held)] if self._with_state and (held := _state_of(value)) else []
+            return self.of(kind), self.of(_settings(value)), *state
         try:
             special = copyreg.dispatch_table.get(kind)
             reduced = special(value) if special else value.__reduce_ex__(4)
@@ -240,9 +259,14 @@ def _may_be_users(package: str) -> bool:
     return package not in _FRAMEWORKS and package not in sys.stdlib_module_names
 
 
+def _is_stock(value: Any) -> bool:
+    """One of Keras's own, whose config holds no other layers."""
+    return hasattr(value, "get_config") and not (is_users(type(value)) or hasattr(value, "layers"))
+
+
 def _settings(value: Any) -> dict[str, Any]:
     """The plain arguments of a Keras object, but for defaults, of which a release may add some."""
-    if is_users(type(value)) or hasattr(value, "layers") or not hasattr(value, "get_config"):
+    if not _is_stock(value):
         return {}
     parameters = inspect.signature(type(value).__init__).parameters
     return {
@@ -252,6 +276,21 @@ def _settings(value: Any) -> dict[str, Any]:
         and isinstance(setting, str | int | float | tuple)
         and setting != parameters[name].default
     }
+
+
+def _state_of(value: Any) -> list[Any]:
+    if isinstance(value, tf.Variable | keras.Variable):
+        return [value.numpy()]
+    is_resource = isinstance(value, tf.saved_model.experimental.TrackableResource)
+    if is_resource and hasattr(value, "export"):  # a lookup table
+        return sorted(zip(*(each.numpy().tolist() for each in value.export()), strict=True))
+    if isinstance(value, keras.Layer):
+        layers = layers_of(value)
+        stock = (each for each in layers if _is_stock(each))
+        lists = [[v for v in config_of(each).values() if isinstance(v, list)] for each in stock]
+        words = vocabularies.of_all(value)
+        return [words, lists, [*map(_settings, layers)], [w.numpy() for w in value.weights]]
+    return [*value.variables] if isinstance(value, tf.Module) else []
 
 
 def _instructions(code: CodeType) -> list[Instruction]:

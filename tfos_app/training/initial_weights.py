@@ -11,6 +11,7 @@ import zipfile
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -144,7 +145,10 @@ class InitialWeights:
         else:
             values = self._read_checkpoint()
         # In the order of the model's weights, and so with nothing to tell one layer from another.
-        pairs = zip(model.weights, values, strict=not self._config.skip_mismatch)
+        pairs = [*zip(model.weights, values, strict=not self._config.skip_mismatch)]
+        if len(values) != len(model.weights):
+            # Past a layer that is new or gone, each would get its neighbour's.
+            pairs = [*takewhile(lambda pair: pair[0].shape == pair[1].shape, pairs)]
         return {id(weight): value for weight, value in pairs}
 
     def _read_as_keras_does(self, model: Any) -> dict[int, Array]:

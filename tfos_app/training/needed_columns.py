@@ -1,16 +1,21 @@
 """Finding out which raw columns `preprocess` makes the model's inputs from, by trying it."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from tfos_app.data import objects
 from tfos_app.data.columns import Batch, Schema, rows_in
 from tfos_app.data.feed.keys import row_keys
+from tfos_app.data.feed.packed import Rows
 from tfos_app.models.columns import BatchFunction, ColumnUses, names_in
 
 _FAR = 10**6
+_FIRST_ROWS = 256
+_MOST_VALUES = 4096
+_MOST_BYTES_TRIED = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,37 @@ class Trial:
             n for n in read if n in suspects and self._leaves_x(read, n, whole[0], n in targets)
         ]
         return [name for name in read if name not in spare], spare
+
+    def needed_after_all(
+        self, read: list[str], spare: list[str], pages: Iterable[Rows], row_bytes: int
+    ) -> set[str]:
+        """Those of `spare` that change the inputs of other rows, as a rare category may.
+
+        It tries the first rows, and then one for each new value of such a column.
+        """
+        most = int(np.clip(_MOST_BYTES_TRIED // row_bytes, _FIRST_ROWS, _MOST_VALUES))
+        seen, needed = {name: np.zeros(0, np.uint64) for name in spare}, set()
+        for number, page in enumerate(pages):
+            for name in [*seen]:
+                keys = row_keys(page.batch({name: self.schema[name]}))
+                distinct, firsts = np.unique(keys, return_index=True)
+                new = firsts[~np.isin(distinct, seen[name])][: most - len(seen[name])]
+                seen[name] = np.append(seen[name], keys[new])
+                rows = np.union1d(new, np.arange(0 if number else min(len(page), _FIRST_ROWS)))
+                if len(rows) and self._on(page.take(rows))._blank_changes_x(read, name):
+                    needed.add(name)
+                if name in needed or len(seen[name]) == most:
+                    del seen[name]
+            if not seen:
+                break
+        return needed
+
+    def _on(self, rows: Rows) -> "Trial":
+        return replace(self, sample=partial(rows.batch, self.schema))
+
+    def _blank_changes_x(self, read: list[str], name: str) -> bool:
+        real, blank = self._outcome(read), self._outcome(read, [name])
+        return bool(real and (not blank or blank[0] != real[0]))
 
     def _behind_targets(self, read: list[str], names: list[str], targets: int) -> Iterator[str]:
         """By halving, since a table may have thousands of columns."""

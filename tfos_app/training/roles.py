@@ -34,6 +34,7 @@ from tfos_app.training.recording.recorder import Recorder
 from tfos_app.training.rounds import agree_on_weights
 from tfos_app.training.setup import Setup, set_up
 from tfos_app.training.step import timing
+from tfos_app.training.survey import survey
 from tfos_app.training.trainer import Trainer
 
 _EVALUATOR_POLL_S = 0.5
@@ -106,10 +107,11 @@ def _work(setup: Setup, transport: Transport) -> dict[str, Any] | None:
                 runtime.controller.send(messages.Interruptible())
             trainer.train(saved["callbacks"] if saved else None)
             setup.tables.gather_on_disk()
+            stored = survey(setup)
             if runtime.node.is_chief:
                 check_held(folder, runtime.lease_uri)
                 folder.remove(folder.result)
-                export(setup)
+                export(setup, stored)
         result = {"updates": position.updates, "history": position.history, "xla": use_xla}
         if runtime.node.is_chief:
             folder.write_json(folder.metrics, position.history)

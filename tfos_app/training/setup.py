@@ -116,7 +116,7 @@ def set_up(config: FitConfig, runtime: Runtime, peers: Transport) -> Setup:
         settings = fingerprint(config, model)
         described = program.describe(config, model, functions, vocabularies, _data_facts(runtime))
         setup = replace(setup, call=Fingerprint(settings, described))
-        if not (is_stock or building.keras_can_load(model)):
+        if not (is_stock or building.keras_can_load(model, program.have_same_settings)):
             replace(builder, batch=_batch_specs(inputs, source.sample)).attach_to(model)
     # A step that several workers cannot share is refused now, and not when the second one comes.
     is_shared = (config.elastic_up_to or runtime.cluster.worker_count) > 1

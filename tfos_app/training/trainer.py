@@ -155,7 +155,9 @@ class Trainer:
     def _run_round(self) -> RoundDecision:
         position, watched = self._position, self._callbacks.watch_batches
         first, began = position.step, time.perf_counter()
-        count = min(self._steps_left(), self._one_step_each() if watched else self._round_length)
+        # Told to stop as the epoch began, Keras still takes one step.
+        is_single = watched or self._model.stop_training
+        count = min(self._steps_left(), self._one_step_each() if is_single else self._round_length)
         if watched and count:
             with self._paused(changing=True):
                 self._hooks.on_train_batch_begin(first)

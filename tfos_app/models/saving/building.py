@@ -152,8 +152,11 @@ def _restoring(spaces: Sequence[Sequence[Any]]) -> Callable[[Any], None]:
     return fit_space
 
 
-def keras_can_load(model: Any) -> bool:
-    """Tries it, since Keras saves without complaint many a model that it cannot load."""
+def keras_can_load(model: Any, are_alike: Callable[[Any, Any], bool]) -> bool:
+    """Tries it, since Keras saves without complaint many a model that it cannot load.
+
+    `are_alike` judges the model and a copy whose weights have the right shapes.
+    """
     objects = custom_objects(model)
     try:
         with (
@@ -166,7 +169,8 @@ def keras_can_load(model: Any) -> bool:
             compiled = config.pop("compile_config", None)
             keras.saving.deserialize_keras_object(compiled, objects, safe_mode=False)
             copy = keras.saving.deserialize_keras_object(config, objects, safe_mode=False)
-            return [each.shape for each in copy.weights] == [each.shape for each in model.weights]
+            shapes = [[weight.shape for weight in each.weights] for each in (model, copy)]
+            return shapes[0] == shapes[1] and are_alike(model, copy)
     except Exception:
         return False
 

@@ -10,12 +10,13 @@ from types import ModuleType
 from typing import Any
 
 from tfos_app.errors import SpecError, StorageError
+from tfos_app.models.saving import stored_code
 from tfos_app.runs.folder import MODEL_FILE
 from tfos_app.spark import session
 
 FOLDER = "tfos"
 """What `log_model` puts in a model's `data`. It is laid out as a finished run's folder."""
-OBJECTS_FILE = "custom_objects.pkl"
+_OBJECTS_FILE = "custom_objects.zip"
 # Ours, and then those of MLflow's flavours for Keras and TensorFlow.
 _PLACES = (f"data/{FOLDER}", f"data/{MODEL_FILE}", "data/model", "tf2model")
 
@@ -44,10 +45,15 @@ def located(uri: session.PathLike) -> Iterator[str]:
         yield str(next((root / name for name in _PLACES if (root / name).exists()), root))
 
 
+def store_objects(folder: Path, objects: dict[str, Any]) -> None:
+    stored_code.attach(folder / _OBJECTS_FILE, stored_code.OBJECTS, objects)
+
+
 def stored_objects(folder: str) -> dict[str, Any]:
     """The custom layers and functions of a model that the caller trusts."""
-    file = Path(folder, OBJECTS_FILE)
-    return pickle.loads(file.read_bytes()) if file.exists() else {}
+    file = Path(folder, _OBJECTS_FILE)
+    found = file.exists() and stored_code.vetted(file.read_bytes(), stored_code.OBJECTS, True)
+    return pickle.loads(found[1]) if found else {}
 
 
 def _download(uri: str, scratch: str) -> Path:

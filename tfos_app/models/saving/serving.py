@@ -146,8 +146,8 @@ class Serving:
 
     def _shaped(self, name: str, flat: Any) -> Any:
         """A feature's values, for each Example, in the column's shape."""
-        kind, fill, dtype = self._kinds[name], self.stored.fill.get(name), self._specs[name].dtype
-        flat, inner = tf.cast(flat, dtype), [size or 0 for size in kind.shape[1:]]
+        kind = self._kinds[name]
+        flat, inner = tf.cast(flat, self._specs[name].dtype), [size or 0 for size in kind.shape[1:]]
         if kind.shape[:1] == (None,):
             items = tf.reshape(flat.values, (-1, *inner))
             return tf.RaggedTensor.from_row_lengths(items, flat.row_lengths() // math.prod(inner))
@@ -158,8 +158,8 @@ class Serving:
             values = tf.reshape(flat.to_tensor(shape=(None, size)), (-1, *kind.shape))
         if not may_lack:
             return values
-        stand_in = np.array(np.nan if fill is None else fill, dtype.as_numpy_dtype)
-        return tf.where(tf.reshape(counts == 0, (-1, *[1] * len(kind.shape))), stand_in, values)
+        is_lacking = tf.reshape(counts == 0, (-1, *[1] * len(kind.shape)))
+        return tf.where(is_lacking, self._stand_ins([name])[0], values)
 
     def _one_each(self, names: Sequence[str], features: Sequence[Any]) -> list[Any]:
         """The same for some of the `_scalars`."""
@@ -172,14 +172,15 @@ class Serving:
             values = tf.cast(tf.concat([each.values for each in features], 0), dtype)
         if not may_lack:
             return [*tf.unstack(tf.reshape(values, (len(names), -1)))]
+        whole = tf.broadcast_to(self._stand_ins(names)[:, None], tf.shape(counts))
+        whole = tf.tensor_scatter_nd_update(whole, tf.where(counts == 1), values)
+        return [*tf.unstack(whole, len(names))]
+
+    def _stand_ins(self, names: Sequence[str]) -> Any:
+        """For Examples that lack those features, which have one type."""
         fills = [np.nan if fill is None else fill for fill in map(self.stored.fill.get, names)]
-        stand_ins = tf.constant(np.array(fills, dtype.as_numpy_dtype), dtype)[:, None]
-        whole = tf.broadcast_to(stand_ins, tf.shape(counts))
-        return [
-            *tf.unstack(
-                tf.tensor_scatter_nd_update(whole, tf.where(counts == 1), values), len(names)
-            )
-        ]
+        dtype = self._specs[names[0]].dtype
+        return tf.constant(np.array(fills, dtype.as_numpy_dtype), dtype)
 
     def _may_lack(self, name: str) -> bool:
         kind, fill = self._kinds[name], self.stored.fill.get(name)

@@ -20,7 +20,7 @@ from tfos_app.models.columns import BatchFunction
 from tfos_app.system.pickling import dumps_with_source
 
 FORMAT = 1
-PREPROCESS, BUILDER = "preprocess", "build_model"
+PREPROCESS, BUILDER, OBJECTS = "preprocess", "build_model", "custom_objects"
 PYTHON_RELEASE = f"{sys.version_info.major}.{sys.version_info.minor}"
 
 _own_code: dict[str, bytes] = {}
@@ -31,8 +31,8 @@ class Untrusted(SpecError):
     """Stored code was not allowed to run."""
 
 
-def attach(model_file: Path, name: str, value: object, **facts: object) -> None:
-    manifest = {"format": FORMAT, "python": PYTHON_RELEASE, **facts}
+def attach(model_file: Path, name: str, value: object) -> None:
+    manifest = {"format": FORMAT, "python": PYTHON_RELEASE}
     members = {
         f"tfos/{name}.json": json.dumps(manifest),
         f"tfos/{name}.pkl": dumps_with_source(value),
@@ -77,10 +77,11 @@ def vetted(model_file: bytes, name: str, trusted: bool) -> tuple[Any, bytes] | N
     instead = {
         PREPROCESS: "give the function itself as preprocess=...",
         BUILDER: "give the model to fit as initial_weights",
+        OBJECTS: "log the model again with this one",
     }[name]
     if manifest["python"] != PYTHON_RELEASE:
         raise SpecError(
-            f"this model's {name} function was saved by Python {manifest['python']}, and this is "
+            f"this model's {name} was saved by Python {manifest['python']}, and this is "
             f"{PYTHON_RELEASE}. Use that release, or {instead}"
         )
     if (code := stored if trusted else _own_code.get(_id(stored))) is None:

@@ -17,11 +17,16 @@ from tfos_app.training.callbacks import CHIEF_ONLY
 from tfos_app.training.checkpoints.fingerprint import Program, settings_of
 from tfos_app.training.config import FitConfig
 
+_SET_BY_KERAS = {"built", "compiled", "loss", "name", "optimizer"}
+
 
 def functions_in(config: FitConfig) -> dict[str, Any]:
     """Call it before they have run, and filled a cache or counted."""
     given = {name: getattr(config, name) for name in ("build_model", "preprocess", "augment")}
-    digests = {name: function and code_digest.digest(function) for name, function in given.items()}
+    digests = {
+        name: function and code_digest.digest(function, with_state=name != "build_model")
+        for name, function in given.items()
+    }
     return digests | {"callbacks": _callbacks(config.callbacks)}
 
 
@@ -35,6 +40,21 @@ def code_in(*roots: Any) -> dict[str, list[str]]:
             for name, digest in code_digest.method_digests(part):
                 found[name].add(digest)
     return {name: sorted(digests) for name, digests in found.items()}
+
+
+def have_same_settings(model: Any, copy: Any) -> bool:
+    """Not so where a `get_config` leaves out an argument, and the copy has its default."""
+
+    def settings(layer: Any, other: Any) -> list[str]:
+        names = code_digest.attributes_read(type(layer)) - _SET_BY_KERAS
+        shared = sorted(names & vars(layer).keys() & vars(other).keys())
+        return [*map(code_digest.digest, (layer, *(vars(layer)[name] for name in shared)))]
+
+    ours, theirs = layers_of(model), layers_of(copy)
+    return len(ours) == len(theirs) and all(
+        settings(one, other) == settings(other, one)
+        for one, other in zip(ours, theirs, strict=True)
+    )
 
 
 def _callbacks(callbacks: Sequence[Any]) -> dict[str, Any]:

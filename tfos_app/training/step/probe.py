@@ -25,12 +25,14 @@ from tfos_app.models import keras_internals, tf_internals
 from tfos_app.models.embeddings.dynamic import DynamicEmbedding
 from tfos_app.models.keras_internals import layers_of
 from tfos_app.models.metrics import Metrics, are_close
+from tfos_app.models.state import assign, optimizers_of, values_of
 from tfos_app.models.tensors import signature, tensors
 from tfos_app.training.step.split import POSITION, Plan, Site, Split
 from tfos_app.training.step.tracing import Step
 
 _MOST_PLANS = 6
 _MOST_PASSES = 8
+_SCALE_STEP = 8
 _MIXING = re.compile("correlation|cosine|circle|dice|tversky", re.IGNORECASE)
 _ONLY_READING = {"ReadVariableOp", "ResourceGather", "VariableShape"}
 _DRAW = re.compile(r"(Stateless|Stateful)?(Random|Truncated|Parameterized|Standard|Uniform)\w*")
@@ -113,6 +115,9 @@ class _Trial(contextlib.AbstractContextManager["_Trial"]):
         own = {id(variable.value) for variable in metrics.variables}
         self._written = [v for v in _written_by(self._function.graph) if id(v) not in own]
         self._before = [variable.numpy() for variable in self._written]
+        scaling = (each for each in optimizers_of(step.model) if hasattr(each, "dynamic_scale"))
+        self._scales = [optimizer.dynamic_scale for optimizer in scaling]
+        self._scales_before = values_of(self._scales)
         is_half = any("float16" in layer.compute_dtype for layer in layers_of(step.model))
         # A GPU multiplies with fewer bits, and with others for another number of rows.
         self._tolerance = (
@@ -124,16 +129,26 @@ class _Trial(contextlib.AbstractContextManager["_Trial"]):
 
     def __exit__(self, *_: object) -> None:
         self._restore()
+        assign(self._scales, self._scales_before)
         self._metrics.reset()
 
     def whole_and_parts(self) -> tuple[_Outcome, list[_Outcome]] | None:
-        """None if they cannot be compared: Python code draws numbers, or a value overflowed."""
-        whole, again = self._run(slice(None)), self._run(slice(None)).seen
+        """None if they cannot be compared: Python code draws numbers, or a value is not finite."""
+        while True:
+            whole, again, parts = self._run(slice(None)), self._run(slice(None)), self._run_parts()
+            seen = [values for outcome in (whole, *parts) for values in outcome.seen.values()]
+            is_finite = all(np.isfinite(values).all() for values in seen)
+            if is_finite or not (high := [each for each in self._scales if each.numpy() > 1]):
+                break
+            for scale in high:  # as Keras would, over the first steps
+                scale.assign(max(1.0, float(scale.numpy()) / _SCALE_STEP))
         is_repeatable = all(
-            np.isfinite(values).all() and site in again and self._close(values, again[site])
+            np.isfinite(values).all()
+            and site in again.seen
+            and self._close(values, again.seen[site])
             for site, values in whole.seen.items()
         )
-        return (whole, self._run_parts()) if is_repeatable else None
+        return (whole, parts) if is_repeatable else None
 
     def revised(self, whole: _Outcome, parts: Sequence[_Outcome]) -> tuple[Plan, str]:
         """The plan with the next corrections, and a name for what they correct."""
