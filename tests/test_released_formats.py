@@ -2,16 +2,19 @@
 
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import keras
 import numpy as np
+import pandas as pd
 import pytest
 import tensorflow as tf
 from pyspark.ml import Pipeline
 
 import tfos_app as tfos
 from tests import models
+from tests.commands import run
 from tests.test_estimator import frame
 from tfos_app.models.saving.stored_code import PYTHON_RELEASE
 
@@ -19,6 +22,8 @@ pytestmark = pytest.mark.usefixtures("forked_nodes")
 FIXTURES = Path(__file__).parent / "fixtures"
 RUN = FIXTURES / "run-v1-finished"
 LOSSES = {"loss": 2.1438675, "val_loss": 1.8968554}
+RAW = {"a": [1.0, np.nan], "b": [4.0, 5.0]}
+PUBLISHED, LOGGED = [[-0.388744], [-0.794927]], [[-0.780802], [-1.061117]]
 needs_its_python = pytest.mark.skipif(PYTHON_RELEASE != "3.11", reason="it holds a pickle")
 
 
@@ -92,6 +97,28 @@ def test_a_pipeline_with_a_cluster_trains(spark, tmp_path):
     cluster = tfos.Cluster(1, 1, shared_memory=False, timeouts=tfos.Timeouts(progress_s=123))
     assert stage.getFitOptions() == {"cluster": cluster, "sync": True}
     assert len(pipeline.fit(frame(spark, 16)[0]).stages[1].history["loss"]) == 2
+
+
+def test_a_published_folder_is_served_and_takes_no_second_copy(tmp_path):
+    folder = shutil.copytree(FIXTURES / "published-v1", tmp_path / "published")
+    before = sorted(folder.rglob("*"))
+    assert Path(tfos.publish(folder, folder)) in before and sorted(folder.rglob("*")) == before
+    for model in (folder, folder / "serving"):
+        np.testing.assert_allclose(tfos.predict(model, RAW)["prediction"], PUBLISHED, 1e-5)
+
+
+@needs_its_python
+@pytest.mark.full
+def test_a_logged_model_has_its_own_layer():
+    import mlflow
+
+    model = mlflow.pyfunc.load_model(str(FIXTURES / "mlflow-model-v1"))
+    np.testing.assert_allclose(model.predict(pd.DataFrame(RAW)), LOGGED, 1e-5)
+
+
+def test_the_status_of_a_run_tells_its_origin():
+    shown = run(sys.executable, "-m", "tfos_app", "status", FIXTURES / "run-v2-chain")
+    assert "30 rows of /data/rows" in shown and "tfos-app 0.2.0" in shown
 
 
 def test_partitioned_and_compressed_records(spark):

@@ -145,7 +145,7 @@ def dynamic_table():
 
 
 def train_fixture(build, folder, epochs):
-    """How the fixtures were made, with one epoch: that of format 1 by its release."""
+    """How the fixtures were made, with one epoch or two: that of format 1 by its release."""
     columns = {"id": np.arange(30) ** 3 % 11 * 10, "y": np.arange(30) % 3}
     call = {"x": "id", "y": "y", "batch_size": 5, "epochs": epochs}
     own = {"shuffle": False, "cluster": on_this_machine(1), "run_dir": folder / "run"}
@@ -154,14 +154,15 @@ def train_fixture(build, folder, epochs):
 
 
 @pytest.mark.parametrize(
-    ("name", "build"), [("run-v1-table", small_table), ("run-v2", dynamic_table)]
+    ("name", "build"),
+    [("run-v1-table", small_table), ("run-v2", dynamic_table), ("run-v2-chain", small_table)],
 )
 def test_a_stored_run_goes_on_with_its_table(tmp_path, in_process, monkeypatch, name, build):
     monkeypatch.setattr(choice, "LARGE_VALUES", 1)
     run_dir = shutil.copytree(FIXTURES / name, tmp_path / "run")
     stored = json.loads((run_dir / "metrics.json").read_text())["loss"]
-    result, expected = train_fixture(build, tmp_path, epochs=2)
-    assert result.history["loss"][:1] == stored
+    result, expected = train_fixture(build, tmp_path, epochs=len(stored) + 1)
+    assert result.history["loss"][:-1] == stored
     models.assert_same_weights(result.load_model(), expected, 1e-5)
     assert needed_by(run_dir)[-1] and json.loads((run_dir / "run.json").read_text())["format"] == 2
 
