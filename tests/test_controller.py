@@ -123,6 +123,15 @@ def test_a_stall_blames_the_node_that_the_others_wait_for(simulation, failure_of
     assert LIMITS.progress_s < simulation.launch.now < LIMITS.progress_s + 15
 
 
+def test_a_frozen_host_is_blamed_although_its_agent_beat_last(failure_of):
+    def script(node):
+        node.is_frozen = node.name == "worker:1"
+        yield 2
+        node.agent_is_frozen = node.is_frozen
+
+    assert "its executor is frozen" in failure_of(script).root_cause.summary
+
+
 def test_when_all_wait_the_network_is_suspected(failure_of):
     assert "Check the network" in failure_of(on("nobody", print)).root_cause.detail
 

@@ -160,7 +160,8 @@ class Campaign(contextlib.AbstractContextManager):
         }
         workers = (2, 2) if is_elastic else 2
         cluster = tfos.Cluster(workers, ps, shared_memory=shared_memory, timeouts=TIMEOUTS)
-        gate, run_dir = self._gate, self._folder / f"run-{next(self._runs)}"
+        # On HDFS a commit is so slow that this small job would end before its later faults.
+        gate, run_dir = self._gate, f"file://{self._folder}/run-{next(self._runs)}"
         return lambda spark: job.outcome_of(job.train(spark, gate, run_dir, cluster, **options))
 
     def _new_driver(self):

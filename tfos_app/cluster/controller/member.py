@@ -92,6 +92,8 @@ class Member:
         if now - self.agent_heard_at > limit_s:
             return causes.silent(self.node.name, self.host, limit_s, cluster.launcher._holder)
         # A long call into C can hold up the node's beats; it then shows as processor time.
-        if now - max(self.alive_at, self.busy_at) > limit_s:
+        is_silent = now - max(self.alive_at, self.busy_at) > limit_s
+        # If its host froze, the agent's last beat may have come a little after the node's.
+        if is_silent and now - self.agent_heard_at <= limit_s / 2:
             return causes.silent(self.node.name, self.host, limit_s, holder=None)
         return None
