@@ -63,6 +63,13 @@ def test_the_loss_says_what_the_output_means(units, loss, outputs, expected):
         np.testing.assert_allclose(found[name], [values])
 
 
+def test_an_activation_is_not_applied_twice_and_nan_is_no_class():
+    loss = keras.losses.BinaryCrossentropy(from_logits=True)
+    found = Meaning.of(dense(1, "sigmoid", loss), "auto")(np.array([[0.2], [np.nan]]))
+    np.testing.assert_allclose(found["probabilityCol"][0], [0.8, 0.2])
+    np.testing.assert_array_equal(found["predictionCol"], [0, np.nan])
+
+
 def test_params_are_sparks_own():
     stage = tfos.Estimator(models.classifier, epochs=3).setBatchSize(8)
     copy = stage.copy({stage.epochs: 5})

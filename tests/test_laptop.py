@@ -3,6 +3,7 @@
 import datetime
 import json
 import os
+import time
 
 import keras
 import numpy as np
@@ -15,6 +16,8 @@ from tests import models, stores
 from tests.commands import tfos_command
 from tfos_app import storage
 from tfos_app.api import origin
+from tfos_app.data import objects, tables
+from tfos_app.data.selection import Selection, checked_fill
 from tfos_app.runs import earlier
 from tfos_app.runs.folder import RunFolder
 from tfos_app.runs.monitoring.status import describe, status_of
@@ -93,6 +96,40 @@ def test_a_frame_as_pandas_makes_them(tmp_path):
     )
     with pytest.raises(tfos.SpecError, match="held dates in training, and now has times"):
         tfos.predict(tmp_path, parsed.assign(day=parsed.day + pd.Timedelta(hours=1)))
+
+
+NOON = datetime.datetime(1970, 1, 2, 12)
+NOON_US = 36 * 3600 * 10**6
+
+
+def read(table, **fill):
+    return tables.read_table(table, Selection(everything=True, fill=checked_fill(fill)))
+
+
+def test_times_with_no_zone_count_as_utc_in_any_form(request, monkeypatch):
+    request.addfinalizer(time.tzset)
+    nanoseconds = np.array([NOON], "datetime64[ns]")
+    with monkeypatch.context() as patch:
+        patch.setenv("TZ", "EST5")
+        time.tzset()
+        found = read({"a": [NOON], "b": [{"at": NOON}], "c": [nanoseconds], "d": nanoseconds})
+    assert [int(np.ravel(values)[0]) for values in found.values()] == [NOON_US] * 4
+
+
+def test_a_fill_counts_as_its_column_does_or_is_refused():
+    moments, days = {"a": [NOON, None]}, {"a": [NOON.date(), None]}
+    for fill in (NOON, pd.Timestamp(NOON), np.datetime64(NOON, "ns")):
+        assert read(moments, a=fill)["a"].tolist() == [NOON_US] * 2
+        assert "Give a date." in read(days, a=fill)["a"].problem
+    for fill in (NOON.date(), np.datetime64(NOON, "D")):
+        assert read(days, a=fill)["a"].tolist() == [1, 1]
+        assert "Give a datetime." in read(moments, a=fill)["a"].problem
+
+
+def test_a_missing_key_of_a_map_is_none_whatever_the_other_rows():
+    maps = pa.array([[("size", "L")], [("colour", "red")]], pa.map_(pa.string(), pa.string()))
+    for count in (1, 2):
+        assert objects.Given(read({"m": maps[:count]}))["m.colour"][0] is None
 
 
 def test_a_row_with_a_null_gets_a_null(keras_model):
@@ -182,7 +219,7 @@ def test_setting_aside_is_finished_wherever_it_was_cut(kind, request, monkeypatc
             move(source, target)
 
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(storage, "move", cut_short)
+            patch.setattr("tfos_app.storage.folders.move", cut_short)
             earlier.set_aside(folder, earlier.Move.of(folder, []), f"{folder.leases}/000002.json")
         aside = RunFolder(earlier.finish_setting_aside(folder), 5)
         assert [storage.read_bytes(f"{aside.uri}/{name}").decode() for name in names] == names

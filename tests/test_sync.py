@@ -192,14 +192,15 @@ def test_a_pipe_is_refused_by_name(src, tmp_path):
         tfos.sync(src, tmp_path / "dst")
 
 
-def test_a_marker_is_not_copied_before_its_data(src, tmp_path, monkeypatch):
+@pytest.mark.parametrize("marker", ["_SUCCESS", "saved_model.pb"])
+def test_a_marker_is_not_copied_before_its_data(src, tmp_path, monkeypatch, marker):
     def refuse_data(uri):
         if uri.endswith("/b"):
             raise StorageRefused("no")
         return storage.open_read(uri)
 
-    (src / "_SUCCESS").touch()
+    (src / marker).touch()
     monkeypatch.setattr("tfos_app.storage.files.open_read", refuse_data)
     with pytest.raises(StorageRefused):
         tfos.sync(src, tmp_path / "dst")
-    assert not (tmp_path / "dst/_SUCCESS").exists()
+    assert not (tmp_path / "dst" / marker).exists()

@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 from tfos_app.data import integers
 from tfos_app.data.columns import Unfit, Values, settled
 from tfos_app.data.formats import vectors
-from tfos_app.data.formats.arrow import nest, unnest
+from tfos_app.data.formats.arrow import leaf_type, nest, unnest
 from tfos_app.errors import SpecError
 
 MAX_NESTING = 8
@@ -26,6 +26,24 @@ _WIDE_VECTOR = 4096
 _NUMBERS = {pa.int32(), pa.int64(), pa.float32(), pa.float64()}
 _MICROSECOND = datetime.timedelta(microseconds=1)
 _EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
+
+
+class _Time(int):
+    """A fill that remembers what it counts."""
+
+    title = ""
+
+
+class _Days(_Time):
+    title = "date"
+
+
+class _Moment(_Time):
+    title = "datetime"
+
+
+class _Duration(_Time):
+    title = "timedelta"
 
 
 def column_of(name: str, values: pa.Array, fill: Any = None, is_record: bool = False) -> Values:
@@ -38,6 +56,7 @@ def column_of(name: str, values: pa.Array, fill: Any = None, is_record: bool = F
             return _sparse(name, values, fill)
         levels, leaves = _plain(name, values)
         if fill is not None:
+            _check_unit(name, leaf_type(values.type), fill)
             levels, leaves = _filled(name, levels, leaves, fill, is_record)
     except SpecError as error:
         return Unfit(str(error), len(values))
@@ -64,15 +83,16 @@ def in_unit_of(name: str, values: pa.Array, trained: pa.DataType) -> pa.Array | 
 def fill_value(name: str, value: Any) -> Any:
     """What a user gave in `fill`, as plain numbers, text or lists in the column's own unit."""
     value = value.toArray() if hasattr(value, "toArray") else value
-    match value.tolist() if isinstance(value, np.generic | np.ndarray) else value:
+    match as_python(value) if isinstance(value, np.generic | np.ndarray) else value:
         case list() | tuple() as items:
             return [fill_value(name, item) for item in items]
         case datetime.datetime() as moment:
-            return (moment.replace(tzinfo=moment.tzinfo or datetime.UTC) - _EPOCH) // _MICROSECOND
+            since = moment.replace(tzinfo=moment.tzinfo or datetime.UTC) - _EPOCH
+            return _Moment(since // _MICROSECOND)
         case datetime.date() as day:
-            return (day - _EPOCH.date()).days
+            return _Days((day - _EPOCH.date()).days)
         case datetime.timedelta() as duration:
-            return duration // _MICROSECOND
+            return _Duration(duration // _MICROSECOND)
         case decimal.Decimal() as amount:
             return fill_value(name, int(amount) if amount == amount // 1 else float(amount))
         case str() | bytes() | int() as plain:
@@ -82,6 +102,27 @@ def fill_value(name: str, value: Any) -> Any:
     raise SpecError(
         f"fill gives {value!r} for {name!r}. Give a finite number, text, a date, a time, or a list."
     )
+
+
+def as_python(values: Any) -> Any:
+    """Of a NumPy array or scalar. `tolist` alone gives a time in nanoseconds as a bare number."""
+    is_day = values.dtype.kind == "M" and np.datetime_data(values.dtype)[0] in ("Y", "M", "W", "D")
+    is_time = values.dtype.kind in "Mm" and not is_day
+    return (values.astype(f"{values.dtype.kind}8[us]") if is_time else values).tolist()
+
+
+def _check_unit(name: str, kind: pa.DataType, fill: Any) -> None:
+    if isinstance(fill, list):
+        for item in fill:
+            _check_unit(name, kind, item)
+    elif isinstance(fill, _Time) and pa.types.is_temporal(kind):
+        is_moment = pa.types.is_timestamp(kind)
+        wanted = _Days if pa.types.is_date(kind) else _Moment if is_moment else _Duration
+        if not isinstance(fill, wanted):
+            raise SpecError(
+                f"column {name!r} holds {kind}, and fill gives it a {fill.title}, which counts in "
+                f"another way. Give a {wanted.title}."
+            )
 
 
 def _plain(name: str, values: pa.Array) -> tuple[list[pa.Array], pa.Array]:

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tfos_app.data import integers
-from tfos_app.data.arrow_columns import column_of
+from tfos_app.data.arrow_columns import as_python, column_of
 from tfos_app.data.columns import (
     Array,
     Batch,
@@ -51,6 +51,7 @@ class Given(dict[str, Any]):
             if name not in self.unfit
         )
         self.read: set[str] = set()
+        self._batch, self._schema = batch, schema or {}
 
     def __getitem__(self, name: str) -> Any:
         self.read.add(name)
@@ -69,7 +70,11 @@ class Given(dict[str, Any]):
                 values += f".{field}"
             pairs = zip(self[whole + KEYS], self[values], strict=True)
             maps = ({} if k is None else dict(zip(map(str, k), v, strict=True)) for k, v in pairs)
-            return _for_python(from_python(name, [each.get(key) for each in maps]), None)
+            found = [each.get(key) for each in maps]
+            kind = self._schema.get(values) or type_of(self._batch[values])
+            if (kind.is_text or kind.shape[1:]) and all(item is None for item in found):
+                return np.array(found, object)  # as beside a row that has the key
+            return _for_python(from_python(name, found), None)
         raise _NoColumn(self.unfit.get(name) or missing_column(str(name), list(self)))
 
 
@@ -149,7 +154,7 @@ def batches_from_rows(rows: Iterable[Any], selection: Selection) -> Iterator[Bat
     while records := [_as_mapping(row) for row in islice(remaining, size)]:
         present = list(dict.fromkeys(name for record in records for name in record))
         columns = {
-            name: _from_objects(name, [record.get(name) for record in records])
+            name: _from_objects(name, [record.get(name) for record in records], is_local=True)
             for name in selection.sources_in(present)
         }
         yield (batch := selection.read(columns))
@@ -229,7 +234,8 @@ def arrow_of(name: str, values: Any) -> pa.Array | Unfit:
     return nest(unnest(as_arrow(np.empty(array.shape, bool)))[0], leaves)
 
 
-def _from_objects(name: str, values: Sequence[Any]) -> pa.Array | Unfit:
+def _from_objects(name: str, values: Sequence[Any], is_local: bool = False) -> pa.Array | Unfit:
+    """With `is_local` a time with no zone is in that of this process, as in PySpark's rows."""
     there = [value for value in values if value is not None]
     try:
         if there and all(hasattr(value, "toArray") for value in there):
@@ -238,7 +244,7 @@ def _from_objects(name: str, values: Sequence[Any]) -> pa.Array | Unfit:
             lengths = pa.array([None if value is None else len(value) for value in values])
             return nest([lengths], as_arrow(np.concatenate([*filter(len, there)] or there)))
         is_flat = not there or isinstance(there[0], int | float | str | bytes)
-        return _inferred(values if is_flat else [*map(_plain, values)])
+        return _inferred(values if is_flat else [_plain(value, is_local) for value in values])
     except (pa.ArrowException, OverflowError, TypeError) as error:
         return Unfit(
             f"column {name!r} must hold one type of number, string, bytes, date, array or vector: "
@@ -265,16 +271,17 @@ def _from_vectors(values: Sequence[Any]) -> pa.Array:
     return pa.array([None if value is None else fields(value) for value in values], vectors.TYPE)
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any, is_local: bool) -> Any:
     if isinstance(value, np.ndarray) or hasattr(value, "toArray"):
-        return _plain((value if isinstance(value, np.ndarray) else value.toArray()).tolist())
+        is_array = isinstance(value, np.ndarray)
+        return _plain(as_python(value if is_array else value.toArray()), is_local)
     if isinstance(value, Mapping) or hasattr(value, "__fields__"):
-        return {str(key): _plain(item) for key, item in _as_mapping(value).items()}
+        return {str(key): _plain(item, is_local) for key, item in _as_mapping(value).items()}
     if isinstance(value, list | tuple):
         is_flat = not value or isinstance(value[0], int | float | str | bytes)
-        return value if is_flat else [*map(_plain, value)]
-    # As in PySpark, a time with no zone is in that of this process.
-    return value.astimezone(datetime.UTC) if isinstance(value, datetime.datetime) else value
+        return value if is_flat else [_plain(item, is_local) for item in value]
+    has_zone = isinstance(value, datetime.datetime) and (value.tzinfo or is_local)
+    return value.astimezone(datetime.UTC) if has_zone else value
 
 
 def _inferred(values: Sequence[Any]) -> pa.Array:

@@ -17,13 +17,13 @@ from pyspark import TaskContext
 from tfos_app.data.columns import require_columns
 from tfos_app.data.formats import vectors
 from tfos_app.data.formats.arrow import is_list
+from tfos_app.data.integers import EXACT_IN_A_DOUBLE
 from tfos_app.data.selection import source_of
 from tfos_app.errors import SpecError
 from tfos_app.models.saving.stored_inputs import StoredInputs
 
 _TIME_ZONE = "spark.sql.session.timeZone"
 _UTC = ("UTC", "Etc/UTC", "GMT", "Etc/GMT", "Z", "+00:00")
-_EXACT_IN_A_FLOAT = 2**53
 _TEXTS = {"string": pa.string(), "bytes": pa.binary(), "null": pa.float64()}
 
 
@@ -99,7 +99,7 @@ def _exact(name: str, value: Any, kind: pa.DataType) -> Any:
         return value
     if np.isnan(value):
         return None
-    if abs(float(value)) >= _EXACT_IN_A_FLOAT or value != int(value):
+    if abs(float(value)) >= EXACT_IN_A_DOUBLE or value != int(value):
         raise SpecError(
             f"column {name!r} held whole numbers in training, and came as the float {value}. "
             "pandas rounds large ids beside a null, so fill the nulls first, or use tfos.predict."

@@ -15,7 +15,7 @@ from tfos_app.storage.stores.base import Entry
 from tfos_app.storage.uris import is_local, join, parent, split
 
 # Each says that the files beside it are complete, so it is copied after them.
-_MARKERS = ("_SUCCESS", "COMMITTED")
+_MARKERS = ("_SUCCESS", "COMMITTED", "saved_model.pb", "result.json")
 # One second, and as much again for clocks that differ.
 _SETTLING_S = 2
 

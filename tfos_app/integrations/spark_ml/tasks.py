@@ -18,6 +18,8 @@ class Meaning:
     def of(cls, model: Any, task: str) -> "Meaning":
         loss = _only(getattr(model, "loss", None))
         from_logits = hasattr(loss, "get_config") and bool(loss.get_config().get("from_logits"))
+        # Keras then takes the logits from before the activation, and only warns.
+        from_logits = from_logits and not _ends_in_probabilities(model)
         return cls(_task_of(model, loss) if task == "auto" else task, from_logits)
 
     def __call__(self, outputs: Any) -> Any:
@@ -43,8 +45,18 @@ class Meaning:
         return {
             "rawPredictionCol": scores,
             "probabilityCol": probabilities,
-            "predictionCol": probabilities.argmax(1).astype(np.float64),
+            "predictionCol": np.where(
+                np.isnan(probabilities).any(1), np.nan, probabilities.argmax(1)
+            ),
         }
+
+
+def _ends_in_probabilities(layer: Any) -> bool:
+    """A subclassed model is taken to end in the layer that it made last."""
+    if parts := getattr(layer, "operations", None) or getattr(layer, "layers", None):
+        return _ends_in_probabilities(parts[-1])
+    name = getattr(getattr(layer, "activation", None), "__name__", type(layer).__name__)
+    return name.lower() in ("sigmoid", "softmax")
 
 
 def _task_of(model: Any, loss: Any) -> str:
