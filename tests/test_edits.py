@@ -3,6 +3,7 @@
 import json
 import linecache
 import os
+import random
 import re
 import subprocess
 import sys
@@ -17,6 +18,7 @@ import tfos_app as tfos
 from tests import models
 from tests.commands import PYTHONPATH
 from tests.models import as_file, on_this_machine, table
+from tfos_app.models.saving import building
 from tfos_app.training import code_digest
 from tfos_app.training.checkpoints import program
 from tfos_app.training.checkpoints.fingerprint import Program
@@ -39,11 +41,25 @@ def clip(values):
 def preprocess(batch):
     amounts = np.log1p(clip(batch["x"]))
     looked_up = towns(batch["town"]) + CODES.lookup(batch["code"]) + BIAS + Units().of(batch["u"])
-    return {"x": amounts * args.scale - MEANS, "z": centre(looked_up)}
+    return {"x": amounts * args.scale - MEANS, "z": centre(steps(looked_up) + KNOWN.lookup(1))}
 
 towns, BIAS = layers.StringLookup(vocabulary=["Lima", "Pune"]), tf.Variable(0.125)
 CODES = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(["k"], [17]), 0)
 centre = layers.Normalization(mean=[6.5], variance=[1.0])
+
+KNOWN = tf.lookup.StaticVocabularyTable(
+    tf.lookup.KeyValueTensorInitializer(np.array([91]), np.array([0])), num_oov_buckets=23
+)
+
+class Times(layers.Layer):
+    def __init__(self, factor):
+        super().__init__()
+        self.factor = factor
+
+    def call(self, values):
+        return values * self.factor
+
+steps = keras.Sequential([Times(4.25), layers.Lambda(lambda v: v % 19), layers.RandomCrop(2, 2)])
 
 class Units:
     METRES = {"km": 1000}
@@ -105,6 +121,7 @@ callbacks = [
 
 def program_of(source):
     names = {"__name__": "__main__"}
+    random.seed()  # as in a fresh process
     exec(source, names)
     config = SimpleNamespace(**names, adapt=False, initial_weights=None)
     functions = program.functions_in(config)
@@ -139,6 +156,10 @@ def edits(stored, old, new, is_finished=True):
         ("0.125", "0.375", "other code: preprocess has changed"),
         ("[17]", "[18]", "other code: preprocess has changed"),
         ("[6.5]", "[7.5]", "other code: preprocess has changed"),
+        ("[91]", "[92]", "other code: preprocess has changed"),
+        ("buckets=23", "buckets=24", "other code: preprocess has changed"),
+        ("4.25", "4.75", "other code: preprocess has changed"),
+        ("v % 19", "v % 18", "other code: preprocess has changed"),
         ("1000", "100", "other code: preprocess has changed"),
         ("scale=2.0", "scale=3.0", r"Gate\.call has changed, preprocess has changed"),
         ("size=0.1", "size=0.2", "other code: augment has changed"),
@@ -182,6 +203,20 @@ def test_an_edit_is_named(stored, old, new, message):
 )
 def test_what_changes_no_result_is_no_edit(stored, old, new):
     assert edits(stored, old, new) == ""
+
+
+def test_drawn_seeds_and_tuples_are_no_reason_to_store_the_code():
+    class Tower(keras.Model):
+        def __init__(self, **options):
+            super().__init__(**options)
+            self.parts = [keras.layers.RandomCrop(2, 2), keras.layers.Flatten()]
+
+        def call(self, values):
+            return self.parts[1](self.parts[0](values))
+
+    zoom = keras.layers.RandomZoom((-0.05, -0.15))
+    model = keras.Sequential([keras.Input((4, 4, 1)), zoom, Tower()])
+    assert building.keras_can_load(model, program.have_same_settings)
 
 
 def test_callbacks_may_change_while_epochs_are_left(stored):

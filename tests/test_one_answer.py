@@ -338,6 +338,22 @@ def test_lists_are_padded_to_the_longest_that_preprocess_gave(tmp_path, name):
 
 
 @pytest.mark.no_saved_model
+@pytest.mark.parametrize(("short", "window"), [([], 1), ([1], 5)])
+def test_padding_is_kept_where_the_first_lists_are_too_short_to_tell(tmp_path, short, window):
+    def build():
+        hidden = [layers.Embedding(9, 2), layers.Conv1D(1, window), layers.GlobalAveragePooling1D()]
+        model = keras.Sequential([keras.Input((None,), dtype="int64"), *hidden])
+        model.compile("sgd", "mse")
+        return model
+
+    rows = {"ids": [short] * 1100 + [[2] * 6], "y": [0.0] * 1101}
+    call = {"x": "ids", "fill": None, "preprocess": dict, "shuffle": False, "batch_size": 1101}
+    model = trained(tmp_path, build, rows, **call).load_model()
+    expected = model.model(np.array([[7, 0, 0, 0, 0, 0]]))
+    np.testing.assert_allclose(model.predict({"ids": [[7]]}), expected, 0, 1e-6)
+
+
+@pytest.mark.no_saved_model
 def test_a_structs_date_is_not_taken_for_a_timestamp(tmp_path):
     def orders(*days):
         return {"order": [{"day": day} for day in days], "y": [0.0] * len(days)}

@@ -85,3 +85,8 @@ def called_graphs(op: Any) -> Iterator[Any]:
     for attribute in op.node_def.attr.values():
         for name in filter(None, [each.name for each in (attribute.func, *attribute.list.func)]):
             yield op.graph._get_function(name).graph
+
+
+def known_keys_of(table: Any) -> Any:
+    """The hash table inside a `StaticVocabularyTable`. None if it has only buckets."""
+    return table._table

@@ -27,6 +27,7 @@ import tensorflow as tf
 
 from tfos_app.models import vocabularies
 from tfos_app.models.keras_internals import config_of, layers_of
+from tfos_app.models.tf_internals import known_keys_of
 
 _FRAMEWORKS = ("keras", "tensorflow", "tfos_app")
 _INSTALLED = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
@@ -35,6 +36,7 @@ _DATA = (*_PLAIN, list, tuple, dict, set, frozenset, np.ndarray)
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 # These vary between processes, or follow from the data.
 _NOT_SETTINGS = {"name", "vocabulary", "idf_weights", "bin_boundaries"}
+_SET_BY_KERAS = {"built", "compiled", "loss", "name", "optimizer"}
 _DEEPEST = 40
 _MISSING = object()
 
@@ -63,7 +65,7 @@ def attributes_read(kind: type) -> set[str]:
             for code in codes:
                 codes += filter(inspect.iscode, code.co_consts)
                 (compiled if name == "compile" else read).update(code.co_names)
-    return read - compiled
+    return read - compiled - _SET_BY_KERAS
 
 
 def method_digests(instance: Any) -> Iterator[tuple[str, str]]:
@@ -163,7 +165,7 @@ class _Digester:
             return self.of(kind)
         if any(_package_of(base) in _FRAMEWORKS for base in kind.__mro__):
             state = [self.of(held)] if self._with_state and (held := _state_of(value)) else []
-            return self.of(kind), self.of(_settings(value)), *state
+            return self.of(kind), self.of(settings_of(value)), *state
         try:
             special = copyreg.dispatch_table.get(kind)
             reduced = special(value) if special else value.__reduce_ex__(4)
@@ -264,14 +266,17 @@ def _is_stock(value: Any) -> bool:
     return hasattr(value, "get_config") and not (is_users(type(value)) or hasattr(value, "layers"))
 
 
-def _settings(value: Any) -> dict[str, Any]:
+def settings_of(value: Any) -> dict[str, Any]:
     """The plain arguments of a Keras object, but for defaults, of which a release may add some."""
     if not _is_stock(value):
         return {}
     parameters = inspect.signature(type(value).__init__).parameters
+    config = {n: tuple(v) if isinstance(v, list) else v for n, v in config_of(value).items()}
+    if isinstance(generator := _vars(value).get("generator"), keras.random.SeedGenerator):
+        config["seed"] = generator.get_config()["seed"]  # RandomCrop draws one if it has none
     return {
         name: setting
-        for name, setting in config_of(value).items()
+        for name, setting in config.items()
         if name in parameters.keys() - _NOT_SETTINGS
         and isinstance(setting, str | int | float | tuple)
         and setting != parameters[name].default
@@ -281,16 +286,20 @@ def _settings(value: Any) -> dict[str, Any]:
 def _state_of(value: Any) -> list[Any]:
     if isinstance(value, tf.Variable | keras.Variable):
         return [value.numpy()]
+    if isinstance(value, tf.lookup.StaticVocabularyTable):
+        return [value.size(), known_keys_of(value)]
     is_resource = isinstance(value, tf.saved_model.experimental.TrackableResource)
     if is_resource and hasattr(value, "export"):  # a lookup table
         return sorted(zip(*(each.numpy().tolist() for each in value.export()), strict=True))
     if isinstance(value, keras.Layer):
-        layers = layers_of(value)
-        stock = (each for each in layers if _is_stock(each))
-        lists = [[v for v in config_of(each).values() if isinstance(v, list)] for each in stock]
-        words = vocabularies.of_all(value)
-        return [words, lists, [*map(_settings, layers)], [w.numpy() for w in value.weights]]
+        return [vocabularies.of_all(value), value.weights, *map(_own_parts, layers_of(value))]
     return [*value.variables] if isinstance(value, tf.Module) else []
+
+
+def _own_parts(layer: Any) -> list[Any]:
+    is_lambda = isinstance(layer, keras.layers.Lambda)
+    names = {"function", "arguments"} if is_lambda else attributes_read(type(layer))
+    return [type(layer), settings_of(layer), {n: v for n, v in vars(layer).items() if n in names}]
 
 
 def _instructions(code: CodeType) -> list[Instruction]:

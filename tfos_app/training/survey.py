@@ -7,20 +7,25 @@ from typing import Any
 
 import keras
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import tensorflow as tf
 
-from tfos_app.data.columns import Schema, type_of
+from tfos_app.data.columns import Schema, take, type_of
 from tfos_app.data.feed.packed import Rows
+from tfos_app.data.formats.arrow import is_list
 from tfos_app.models.columns import names_in
 from tfos_app.models.inputs import LONGEST
 from tfos_app.models.saving.stored_inputs import StoredInputs
 from tfos_app.models.scoring import are_alike
-from tfos_app.models.tensors import is_ragged, longest_in, tensors
-from tfos_app.training.batches import plain_batches
+from tfos_app.models.tensors import tensors
+from tfos_app.training.batches import chunk_rows, plain_batches
 from tfos_app.training.needed_columns import Trial
 from tfos_app.training.preparation import Preparation
 from tfos_app.training.setup import Setup
 
-_SAMPLE_ROWS = 8
+_SEARCHED_ROWS = 1024
+_TRIED_ROWS = 8
 
 
 def survey(setup: Setup) -> StoredInputs:
@@ -66,32 +71,37 @@ def _needs_and_targets(trial: Trial, made: Preparation) -> tuple[list[str], list
 def _least_lengths(setup: Setup, made: Preparation, schema: Schema) -> dict[str, int]:
     """A model that does not mask its padding was trained on it, and so must be given it."""
     controller, inputs, sample = setup.runtime.controller, setup.source.inputs, setup.source.sample
-    names = [n for n in inputs.padded if n in sample and type(sample[n]) is not np.ndarray]
-    if not names:
+    arrow = {name: values for name, values in sample.items() if isinstance(values, pa.Array)}
+    if not (names := [n for n in inputs.padded if n in arrow and is_list(arrow[n].type)]):
         return {}
-    own = _lengths_that_matter(setup, names) if setup.runtime.node.is_chief else {}
-    if not (lengths := controller.from_chief(own)):
+    raw = {} if made.preprocessed else schema
+    lengths = {name: max(1, raw[name].longest if name in raw else 0) for name in names}
+    if not controller.from_chief(setup.runtime.node.is_chief and _padding_matters(setup, lengths)):
         return {}
-    if made.preprocessed:
-        # It may cut the lists, or make them.
-        for batch in plain_batches(made):
-            lengths = {n: max(most, type_of(batch[n]).longest) for n, most in lengths.items()}
-    else:
-        lengths |= {name: schema[name].longest or 1 for name in lengths.keys() & schema.keys()}
+    # It may cut the lists, or make them.
+    for batch in plain_batches(made) if made.preprocessed else ():
+        lengths = {name: max(most, type_of(batch[name]).longest) for name, most in lengths.items()}
     parts = controller.to_chief(lengths) or [lengths]
-    return {name: max(part[name] for part in parts) for name in lengths}
+    return {name: max(part[name] for part in parts) for name in names}
 
 
-def _lengths_that_matter(setup: Setup, names: list[str]) -> dict[str, int]:
-    """Those in a few rows, if more padding changes the answers."""
+def _padding_matters(setup: Setup, at_least: dict[str, int]) -> bool:
+    """Tried on a few short lists, where it shows best. If they cannot tell, it may."""
     source = setup.source
-    inputs, columns = source.inputs, tensors(source.first(_SAMPLE_ROWS) or source.sample)
-    lengths = {name: int(longest_in(columns[name])) for name in names if is_ragged(columns[name])}
+    batch = source.first(min(_SEARCHED_ROWS, chunk_rows(source.preparation))) or source.sample
+    sizes = {name: pc.list_value_length(batch[name]).to_numpy() for name in at_least}
+    if not all(each.any() for each in sizes.values()):
+        return True
+    shortest = (np.argsort(np.where(each, each, np.inf))[:_TRIED_ROWS] for each in sizes.values())
+    columns = tensors(take(batch, np.unique(np.concatenate([*shortest]))))
 
     def outputs(factor: int) -> Any:
-        longest = {LONGEST + name: np.int64(factor * size) for name, size in lengths.items()}
-        return setup.model(inputs.features(columns | longest), training=False)
+        longest = {LONGEST + n: factor * np.int64(max(at_least[n], sizes[n].max())) for n in sizes}
+        return setup.model(source.inputs.features(columns | longest), training=False)
 
-    short, long = outputs(1), outputs(2)
+    try:
+        short, long = outputs(1), outputs(2)
+    except (ValueError, tf.errors.InvalidArgumentError):
+        return True  # they are shorter than a convolution's window
     shapes = [[each.shape for each in keras.tree.flatten(found)] for found in (short, long)]
-    return lengths if shapes[0] == shapes[1] and not are_alike(short, long) else {}
+    return shapes[0] == shapes[1] and not are_alike(short, long)

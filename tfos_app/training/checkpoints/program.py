@@ -17,7 +17,7 @@ from tfos_app.training.callbacks import CHIEF_ONLY
 from tfos_app.training.checkpoints.fingerprint import Program, settings_of
 from tfos_app.training.config import FitConfig
 
-_SET_BY_KERAS = {"built", "compiled", "loss", "name", "optimizer"}
+_APART = (keras.Layer, keras.random.SeedGenerator)
 
 
 def functions_in(config: FitConfig) -> dict[str, Any]:
@@ -45,10 +45,14 @@ def code_in(*roots: Any) -> dict[str, list[str]]:
 def have_same_settings(model: Any, copy: Any) -> bool:
     """Not so where a `get_config` leaves out an argument, and the copy has its default."""
 
-    def settings(layer: Any, other: Any) -> list[str]:
-        names = code_digest.attributes_read(type(layer)) - _SET_BY_KERAS
-        shared = sorted(names & vars(layer).keys() & vars(other).keys())
-        return [*map(code_digest.digest, (layer, *(vars(layer)[name] for name in shared)))]
+    def settings(layer: Any, other: Any) -> str:
+        names = code_digest.attributes_read(type(layer)) & vars(layer).keys() & vars(other).keys()
+        found = code_digest.settings_of(layer) | {name: vars(layer)[name] for name in names}
+        # A seed may have been drawn. Inner layers have their own turn.
+        found.pop("seed", None)
+        leaves = {name: keras.tree.flatten(value) for name, value in found.items()}
+        plain = {n: [v for v in each if not isinstance(v, _APART)] for n, each in leaves.items()}
+        return code_digest.digest(plain)
 
     ours, theirs = layers_of(model), layers_of(copy)
     return len(ours) == len(theirs) and all(

@@ -112,12 +112,12 @@ class _Trial(contextlib.AbstractContextManager["_Trial"]):
             scalar = tf.TensorSpec([], tf.float64)
             function = tf.function(self._trace, autograph=False)
             self._function = function.get_concrete_function(signature(batch), scalar, scalar)
-        own = {id(variable.value) for variable in metrics.variables}
-        self._written = [v for v in _written_by(self._function.graph) if id(v) not in own]
-        self._before = [variable.numpy() for variable in self._written]
         scaling = (each for each in optimizers_of(step.model) if hasattr(each, "dynamic_scale"))
         self._scales = [optimizer.dynamic_scale for optimizer in scaling]
         self._scales_before = values_of(self._scales)
+        own = {id(variable.value) for variable in (*metrics.variables, *self._scales)}
+        self._written = [v for v in _written_by(self._function.graph) if id(v) not in own]
+        self._before = [variable.numpy() for variable in self._written]
         is_half = any("float16" in layer.compute_dtype for layer in layers_of(step.model))
         # A GPU multiplies with fewer bits, and with others for another number of rows.
         self._tolerance = (
