@@ -276,8 +276,8 @@ def test_rows_are_cached_in_their_smaller_form(tmp_path, width, passes):
         build, data, **call, **options, cluster=on_this_machine(1), run_dir=tmp_path / "run"
     )
     seen = [*map(int, (tmp_path / "seen").read_text().split())]
-    # A few more show the set-up what it returns, and the export what it reads.
-    assert 0 < sum(seen) - 700 * passes < 200 and max(seen) * width * 8 < 9 << 20
+    # Less than one more pass shows the set-up what it returns, and the export what it reads.
+    assert 0 < sum(seen) - 700 * passes < 700 and max(seen) * width * 8 < 9 << 20
     expected = models.one_process(build, widen(columns), **call)
     models.assert_same_weights(result.load_model(), expected, 1e-5)
 

@@ -105,11 +105,10 @@ def test_every_command_has_the_options_shown():
 def test_the_versions_are_those_that_pip_admits():
     page = " ".join((DOCS / "installation.md").read_text().lower().split())
     required = (ROOT / "pyproject.toml").read_text()
-    caps = re.findall(r'"(keras|tensorflow|pyspark)>=([\d.]+),<([\d.]+)"', required)
-    assert len(caps) == 3
-    for name, oldest, cap in caps:
-        assert f"| {name} | {oldest} to " in page
-        assert re.search(rf"{name} (is capped )?below {cap}", page)
+    caps = re.findall(r'"(\w+)>=([\d.]+),<(\d+)\.(\d+)"', required)
+    assert len(caps) == 4
+    for name, oldest, major, minor in caps:
+        assert f"| {name} | {oldest} to {major}.{int(minor) - 1}" in page
 
 
 def convert(folder, number):

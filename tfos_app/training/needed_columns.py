@@ -47,7 +47,7 @@ class Trial:
         return [name for name in read if name not in spare], spare
 
     def needed_after_all(
-        self, read: list[str], spare: list[str], pages: Iterable[Rows], row_bytes: int
+        self, read: list[str], spare: list[str], pages: Iterable[Rows], row_bytes: int, at_once: int
     ) -> set[str]:
         """Those of `spare` that change the inputs of other rows, as a rare category may.
 
@@ -62,7 +62,8 @@ class Trial:
                 new = firsts[~np.isin(distinct, seen[name])][: most - len(seen[name])]
                 seen[name] = np.append(seen[name], keys[new])
                 rows = np.union1d(new, np.arange(0 if number else min(len(page), _FIRST_ROWS)))
-                if len(rows) and self._on(page.take(rows))._blank_changes_x(read, name):
+                parts = (page.take(rows[n : n + at_once]) for n in range(0, len(rows), at_once))
+                if any(self._on(part)._blank_changes_x(read, name) for part in parts):
                     needed.add(name)
                 if name in needed or len(seen[name]) == most:
                     del seen[name]

@@ -62,7 +62,9 @@ def _needs_and_targets(trial: Trial, made: Preparation) -> tuple[list[str], list
     if not spare:
         return needs, spare
     read = [name for name in trial.schema if name in {*needs, *spare}]
-    own = trial.needed_after_all(read, spare, pages(), made.shard.dataset.row_bytes)
+    own = trial.needed_after_all(
+        read, spare, pages(), made.shard.dataset.row_bytes, chunk_rows(made)
+    )
     needed = own.union(*controller.to_chief(own))
     spare = [name for name in spare if name not in needed]
     return [name for name in read if name not in spare], spare
