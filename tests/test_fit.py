@@ -206,16 +206,22 @@ def test_preprocess_runs_once_and_again_in_predict(spark, tmp_path):
         features = [np.load(io.BytesIO(blob)) for blob in batch["blob"]]
         return {"features": features, "label": batch["label"]}
 
+    def note_the_end(logs):
+        with open(tmp_path / "decoded", "ab") as file:
+            file.write(b"|")
+
     options = {**CLASSIFY, "epochs": 3, "batch_size": 16}
     result = tfos.fit(
         *(models.classifier, frame),
         **options,
+        callbacks=[keras.callbacks.LambdaCallback(on_train_end=note_the_end)],
         preprocess=counted,
         shuffle=False,
         cluster=TWO,
         run_dir=tmp_path / "run",
     )
-    assert (tmp_path / "decoded").read_text() == "."
+    # Afterwards, the export tries which columns it needs.
+    assert (tmp_path / "decoded").read_text().startswith(".|")
     expected = models.one_process(models.classifier, columns, **options)
     models.assert_same_weights(keras.saving.load_model(result.model_path), expected, 1e-5)
     scored = tfos.predict(result.model_path, frame.drop("label")).collect()
