@@ -1,5 +1,6 @@
 """Small models and data for the training tests, and one-process Keras to compare with."""
 
+import json
 from dataclasses import replace
 
 import keras
@@ -10,6 +11,8 @@ import tensorflow as tf
 from keras import layers
 
 import tfos_app as tfos
+from tfos_app.models.saving.stored_code import PYTHON_RELEASE, copy_members
+from tfos_app.system.pickling import dumps_with_source
 
 
 def table(rows, seed=0):
@@ -183,3 +186,10 @@ def two_optimizers():
     model.build((None, 6))
     model.compile(keras.optimizers.Adam(0.01))
     return model
+
+
+def attach_as_the_first_release(file, preprocess, columns):
+    """Its manifest named the columns that the function got."""
+    manifest = {"format": 1, "python": PYTHON_RELEASE, "columns": columns, "targets": {}}
+    members = {"json": json.dumps(manifest), "pkl": dumps_with_source(preprocess)}
+    copy_members({f"tfos/preprocess.{end}": data for end, data in members.items()}, file)

@@ -12,8 +12,8 @@ from pyspark.ml.linalg import Vectors
 
 import tfos_app as tfos
 from tests import models
+from tests.models import attach_as_the_first_release
 from tests.test_formats_files import parquet
-from tfos_app.models.saving.stored_code import PREPROCESS, attach
 
 
 @pytest.fixture(scope="module")
@@ -167,7 +167,7 @@ def test_a_loaded_model_keeps_its_preprocess_and_other_columns_pass_by(spark, tm
     scaling(2).save(file := tmp_path / "model.keras")
     rows = spark.range(2, numPartitions=1).selectExpr("id", "now() as at", "nullif(id, 0) as gap")
     given = tfos.predict(file, rows, x="x", preprocess=shifted, output="given")
-    attach(file, PREPROCESS, shifted)
+    attach_as_the_first_release(file, shifted, ["id"])
     both = tfos.predict(tfos.load_model(file, safe_mode=False), given, x="x")
     assert [(row.given, row.prediction) for row in both.collect()] == [([20], [20]), ([22], [22])]
 

@@ -8,9 +8,8 @@ import pytest
 import tensorflow as tf
 
 import tfos_app as tfos
-from tests.models import as_file, on_this_machine
+from tests.models import as_file, attach_as_the_first_release, on_this_machine
 from tests.test_inference import scaling
-from tfos_app.models.saving.stored_code import PREPROCESS, attach
 
 pytestmark = pytest.mark.usefixtures("forked_nodes", "in_process")
 
@@ -34,7 +33,7 @@ def with_pickle(path, mark, factor=2):
     model = scaling(factor)
     model.compile(loss="mae")
     model.save(path)
-    attach(path, PREPROCESS, Marking(mark))
+    attach_as_the_first_release(path, Marking(mark), ["x"])
     return path
 
 
