@@ -109,10 +109,8 @@ class BatchSource:
         if not _can_join(names, dtype, batch):
             return {name: batch[name] for name in uses.columns}
         flat = [batch[name].reshape(len(batch[name]), -1) for name in names]
-        joined = flat[0]
-        if flat[1:] or joined.dtype != dtype:
-            joined = aligned_empty((len(joined), sum(f.shape[1] for f in flat)), np.dtype(dtype))
-            np.concatenate(flat, 1, out=joined, casting="unsafe")
+        joined = aligned_empty((len(flat[0]), sum(f.shape[1] for f in flat)), np.dtype(dtype))
+        np.concatenate(flat, 1, out=joined, casting="unsafe")
         return {name: batch[name] for name in uses.targets} | {JOINED: joined}
 
     def _unpacked(self, rows: Rows) -> Batch:

@@ -61,7 +61,8 @@ def _needs_and_targets(trial: Trial, made: Preparation) -> tuple[list[str], list
     needs, spare = controller.from_chief(trial.needs_and_targets() if is_chief else ([], []))
     if not spare:
         return needs, spare
-    read = [name for name in trial.schema if name in {*needs, *spare}]
+    used = {*needs, *spare}
+    read = [name for name in trial.schema if name in used]
     own = trial.needed_after_all(
         read, spare, pages(), made.shard.dataset.row_bytes, chunk_rows(made)
     )
