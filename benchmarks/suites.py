@@ -92,7 +92,7 @@ def ours(name: str, label: str, entry: str, epochs: int, network: str = "dense")
 
 
 FEED, MIRRORED, CONV = "tensorflowonspark_feed", "tf_keras_mirrored", "convolutional"
-ATTENDS = "transformer"
+ATTENDS, ONE_PROCESS = "transformer", "keras_one_process:measure"
 JOB_EPOCHS = 6
 
 # Each of ours runs next to its peers.
@@ -105,7 +105,7 @@ PEERS = Suite(
         rival("ddp", "PyTorch DDP, TorchDistributor", "torch_ddp:distributor", 9),
         rival("jax", "one Keras 3 process on JAX", "keras_on_jax:measure", 16),
         ours("sync", "synchronous", "synchronous", 61),
-        Contender("keras", "one Keras 3 process", "keras_one_process:measure", epochs=31),
+        Contender("keras", "one Keras 3 process", ONE_PROCESS, epochs=31),
         Contender("limit", "two processes, no exchange", "no_exchange:measure", epochs=31),
         peer("tf-keras-hosts", "tf_keras, two hosts", f"{MIRRORED}:across_hosts", 3),
         ours("hosts", "two hosts", "across_hosts", 16),
@@ -115,7 +115,8 @@ PEERS = Suite(
         peer("tf-keras-ps", "tf_keras, ParameterServerStrategy", "tf_keras_ps:measure", 3),
         ours("async", "asynchronous", "asynchronous", 61),
         Contender("limit-conv", f"no exchange, {CONV}", "no_exchange:measure", 4, network=CONV),
-        ours("conv", CONV, "synchronous", 4, CONV),
+        ours("conv", CONV, "synchronous", 7, CONV),
+        Contender("keras-conv", f"one Keras 3 process, {CONV}", ONE_PROCESS, 4, network=CONV),
         Contender(
             "limit-transformer",
             f"no exchange, {ATTENDS}",
@@ -124,6 +125,9 @@ PEERS = Suite(
             network=ATTENDS,
         ),
         ours("transformer", ATTENDS, "synchronous", 16, ATTENDS),
+        Contender(
+            "keras-transformer", f"one Keras 3 process, {ATTENDS}", ONE_PROCESS, 6, network=ATTENDS
+        ),
     ),
     figures=(ROWS, UPDATES, CALL_TIME),
     ratios=(
@@ -140,6 +144,8 @@ PEERS = Suite(
         Ratio(ROWS, "hosts", "tf-keras-hosts", 2, title="Two hosts / tf_keras"),
         Ratio(UPDATES, "async", "tf-keras-ps", 7, title="Asynchronous / tf_keras"),
         Ratio(ROWS, "conv", "limit-conv", 0.9, title="Convolutional / no exchange"),
+        Ratio(ROWS, "conv", "keras-conv", title="Convolutional / one Keras 3 process"),
+        Ratio(ROWS, "transformer", "keras-transformer", title="Transformer / one Keras 3 process"),
         Ratio(CALL_TIME, "tensorflowonspark", "job", 3, title="Whole job / tensorflowonspark"),
     ),
 )

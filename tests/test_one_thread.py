@@ -4,6 +4,7 @@ import pytest
 import tensorflow as tf
 
 from tfos_app.training.step.loop import GraphFunction
+from tfos_app.training.step.updates import compiled
 
 SCALAR = tf.TensorSpec([])
 
@@ -59,3 +60,22 @@ def test_the_gradient_of_a_recurrent_layer():
 def test_more_cores_keep_the_pool(monkeypatch):
     monkeypatch.setenv("TF_NUM_INTRAOP_THREADS", "4")
     assert not GraphFunction(away_from_zero, SCALAR).on_one_thread
+
+
+@pytest.mark.parametrize("xla", [False, True])
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda x: tf.nn.conv1d(x, tf.ones((1, 2, 2)), 1, "SAME"),
+        lambda x: tf.nn.max_pool1d(x, 2, 1, "SAME"),
+        lambda x: tf.einsum("bij,bjk->bik", x, x),
+    ],
+    ids=["convolution", "pooling", "attention"],
+)
+def test_a_loop_is_lowered_for_the_kernels_of_onednn(step, xla):
+    x = tf.reshape(tf.range(4.0), (1, 2, 2))
+    function = GraphFunction(thrice(compiled(step) if xla else step), tf.TensorSpec(x.shape))
+    (loop,) = (op for op in function._graph.graph.get_operations() if "While" in op.type)
+    assert loop.node_def.attr["_lower_using_switch_merge"].b != xla
+    assert function.on_one_thread == xla
+    np.testing.assert_allclose(function(x), step(step(step(x))))

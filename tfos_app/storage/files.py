@@ -167,7 +167,7 @@ class _Reader(_Stream):
             self._watchdog.clean_up(self._inner.close)
 
     def _next(self, wanted: int) -> bytes:
-        count = min(wanted, CHUNK_BYTES, self._size - self._position)
+        count = min(wanted, 4*CHUNK_BYTES, self._size - self._position)
         if count <= 0:
             return b""
         data = self._watchdog.call("read", partial(self._read_at, self._position, count))

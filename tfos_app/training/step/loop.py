@@ -1,11 +1,13 @@
 """The inner loop: many steps in one call into the graph.
 
 Where the node has one core, the graph runs on one thread. TensorFlow's usual executor hands each
-operation to a pool, which there gains nothing and costs a third of a small model's step.
+operation to a pool, which there gains nothing and costs a third of a small model's step. But only
+that executor can run a lowered loop, and only in such a loop does TensorFlow use oneDNN's kernels.
 """
 
 import contextlib
 import os
+import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Protocol
@@ -17,7 +19,7 @@ from tfos_app.data.columns import Array, Batch
 from tfos_app.errors import SpecError
 from tfos_app.models.embeddings.hollow import hollow_among
 from tfos_app.models.tensors import signature, slicer, tensors
-from tfos_app.models.tf_internals import keeping_loops_whole
+from tfos_app.models.tf_internals import called_graphs, keeping_loops_whole, lower_loops
 from tfos_app.training.step.fetching import Columns, Fetched, RowExchange, refresh
 from tfos_app.training.step.split import POSITION, Peers, Plan, Split
 from tfos_app.training.step.tracing import Handler, Step
@@ -32,6 +34,8 @@ _LOW_LEVEL_CONTROL_FLOW = {"Switch", "Merge", "Enter", "Exit", "NextIteration"}
 # A branch or a call runs on the pool, whose only thread this executor would keep waiting for it.
 _BRANCHES = {"If", "StatelessIf", "Case", "StatelessCase"}
 _CALLS = {"PartitionedCall", "StatefulPartitionedCall"}
+# Convolutions, pooling and attention take up to eight times as long without oneDNN.
+_FASTER_IN_ONEDNN = re.compile(r"(Depthwise)?Conv\d.*|(Max|Avg)Pool.*|Einsum|BatchMatMul.*")
 
 
 class Exchange(Peers, Protocol):
@@ -159,9 +163,16 @@ class GraphFunction:
     """`function`, traced once for `signature`."""
 
     def __init__(self, function: Any, *signature: Any) -> None:
+
+        def traced(*arguments: Any) -> Any:
+            result, graph = function(*arguments), tf.compat.v1.get_default_graph()
+            if _gains_from_onednn(graph):
+                lower_loops(graph)
+            return result
+
         self.on_one_thread = _has_one_core()
         with keeping_loops_whole() if self.on_one_thread else contextlib.nullcontext():
-            self._graph = tf.function(function, autograph=False).get_concrete_function(*signature)
+            self._graph = tf.function(traced, autograph=False).get_concrete_function(*signature)
         self.on_one_thread = self.on_one_thread and not _needs_usual_executor(self._graph)
 
     def __call__(self, *arguments: Any) -> Any:
@@ -172,6 +183,14 @@ class GraphFunction:
 def _has_one_core() -> bool:
     is_on_cpu = not tf.config.get_visible_devices("GPU")
     return is_on_cpu and os.environ.get("TF_NUM_INTRAOP_THREADS") == "1"
+
+
+def _gains_from_onednn(graph: Any) -> bool:
+    return any(
+        _FASTER_IN_ONEDNN.fullmatch(op.type) or any(map(_gains_from_onednn, called_graphs(op)))
+        for op in graph.get_operations()
+        if not (op.type in _CALLS and op.node_def.attr["_XlaMustCompile"].b)
+    )
 
 
 def _needs_usual_executor(function: Any) -> bool:
