@@ -233,6 +233,15 @@ def test_an_optimizer_that_branches_and_needs_all_its_weights(tmp_path, caplog, 
 
 
 @full
+def test_a_ps_replies_only_after_the_writes_that_no_weight_depends_on(tmp_path):
+    def build():
+        return models.classifier(keras.optimizers.Lion(0.05, use_ema=True))
+
+    cluster, options = tfos.Cluster(1, ps=1), {"sync": True, "epochs": 2, "batch_size": 8}
+    assert_equals_keras(None, tmp_path, build, table(24), cluster, **CLASSIFY, **options)
+
+
+@full
 @pytest.mark.parametrize(("ps", "clipvalue"), [(1, 9.0), (2, None)], ids=["whole", "divided"])
 def test_weights_larger_than_any_buffer_or_message(tmp_path, ps, clipvalue):
     def build():

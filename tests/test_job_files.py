@@ -145,6 +145,11 @@ def test_no_container_still_applies_volmap_and_user(tmp_path):
     assert "Image trainer: not used" in printed
     assert (volume / "stopped").exists() and (other / "made").exists()
     assert not Path(top).exists() and not Path(nested).parent.exists()
+    # Like /tmp, a cluster's scratch folder is often sticky.
+    (scratch := tmp_path / "scratch").mkdir()
+    scratch.chmod(0o1777)
+    keys = {"Cmd": f"! touch {scratch}/lost", "Volmap": {"other": f"{scratch}/data"}}
+    assert "Read-only file system" in launch(tmp_path, Roles=ONE, **keys)
     assert "[worker:0] nobody\n" in launch(tmp_path, Roles=ONE, Cmd="id -un", User="nobody")
     printed = launch(tmp_path, Roles=ONE, Cmd="true", Volmap={"/no/such": "/job"}, status=1)
     assert "Volmap: /no/such does not exist" in printed
@@ -214,7 +219,7 @@ def test_a_killed_launch_leaves_no_container(tmp_path, podman):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("issync", [pytest.param(0, marks=pytest.mark.extra), 1])
+@pytest.mark.parametrize("issync", [0, 1])
 @pytest.mark.extra
 def test_the_mnist_job_file_trains(tmp_path, shared_data, issync):
     changes = f"Env.DATA_DIR={shared_data / 'mnist'}&Env.ISSYNC={issync}&Env.TRAIN_STEPS=1200"

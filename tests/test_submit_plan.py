@@ -126,11 +126,18 @@ def test_the_sites_spark_and_its_defaults(tmp_path, monkeypatch):
     assert (sent["spark.hadoop.fs.s3a.secret.key"], sent["spark.x"]) == ("hush", "1")
 
 
-@pytest.mark.parametrize(("mode", "killed"), [("cluster", ["application_1_2"]), ("client", [])])
-def test_ctrl_c_ends_spark_submit_and_what_it_sent(tmp_path, monkeypatch, mode, killed):
+@pytest.mark.parametrize(
+    ("mode", "then", "killed"),
+    [
+        ("cluster", "exec sleep 300", ["application_1_2"]),
+        ("cluster", "exit 130", ["application_1_2"]),  # as a JVM that has the signal too
+        ("client", "exec sleep 300", []),
+    ],
+)
+def test_ctrl_c_ends_spark_submit_and_what_it_sent(tmp_path, monkeypatch, mode, then, killed):
     (tmp_path / "bin").mkdir()
     for name, script in {
-        "spark-submit": 'echo $$ > "$0.pid"; kill -INT $PPID; exec sleep 300',
+        "spark-submit": f'echo $$ > "$0.pid"; kill -INT $PPID; {then}',
         "yarn": 'echo "$@" >> "$0.calls"; echo application_1_2 RUNNING application_1_2',
     }.items():
         (tmp_path / "bin" / name).write_text(f"#!/bin/sh\n{script}")
@@ -179,6 +186,20 @@ def test_pack_overwrites_nothing_and_says_what_it_lacks(tmp_path, monkeypatch):
     assert taken.read_text() == "mine"
 
 
+def test_a_hang_up_while_packing_leaves_nothing(tmp_path, monkeypatch, cache):
+    (conda := tmp_path / "conda").write_text(
+        '#!/bin/sh\necho $$ > "$0.pid"; sleep 0.2; kill -HUP $PPID; exec sleep 300'
+    )
+    conda.chmod(0o755)
+    monkeypatch.setenv("MAMBA_EXE", str(conda))
+    (cache / "packing-killed").mkdir(parents=True)
+    # Under nohup the signal would be ignored.
+    command = ["env", "--default-signal=HUP", sys.executable, "-m", "tfos_app", "pack"]
+    assert subprocess.run(command, timeout=60).returncode == 129
+    assert [path.name for path in cache.iterdir()] == ["lock"]
+    assert not psutil.pid_exists(int((tmp_path / "conda.pid").read_text()))
+
+
 def test_a_job_that_does_not_parse_is_refused_with_its_line(tmp_path):
     (job := tmp_path / "job.py").write_text("x = 1\ndef (")
     with pytest.raises(SpecError, match=r"job\.py, line 2"):
@@ -198,6 +219,16 @@ def test_the_archive_is_named_by_its_content(tmp_path):
     second = contents_of([file]).name
     (tmp_path / "more.txt").write_text("six==1.17.0\n")
     assert len({first.name, second, contents_of([file]).name, contents_of([]).name}) == 4
+
+
+@pytest.mark.parametrize(("place", "is_code"), [("dist", False), ("mine/dist", True)])
+def test_only_a_projects_own_build_folders_are_no_part_of_it(tmp_path, place, is_code):
+    (folder := tmp_path / "project" / place).mkdir(parents=True)
+    (tmp_path / "project/pyproject.toml").touch()
+    (file := tmp_path / "requirements.txt").write_text(str(tmp_path / "project"))
+    before = contents_of([file]).name
+    (folder / "normal.py").write_text("x = 1")
+    assert (contents_of([file]).name != before) == is_code
 
 
 @pytest.mark.parametrize("line", ["libs/mine[a]", "-f libs/mine", "libs/mine/a.tar.gz"])
@@ -271,20 +302,20 @@ def test_an_escaped_word_has_nothing_that_yarn_would_expand(word):
 
 PRINTS_SECRETS = """
 import os, sys, time
-print("a dummy-prop", end="", flush=True)
+print("a dummy-pröp", end="", flush=True)
 time.sleep(0.2)
 print("erty,", os.environ["MY_API_KEY"], "and dummy-site-key")
 print([("spark.hadoop.fs.s3a.secret.key", "dummy-set/in+code")], "AWS_SESSION_TOKEN=dummy-too")
-sys.stderr.write("token: unchanged; dummy-property")
+sys.stderr.write("token: unchanged; dummy-pröperty")
 """
 
 
 def test_the_drivers_output_passes_through_the_store_without_secrets(tmp_path, monkeypatch):
     (tmp_path / "job.py").write_text(PRINTS_SECRETS)
     (tmp_path / "__spark_conf__").mkdir()
-    properties = {"spark.db.password": "dummy-property", "spark.app.name": "unchanged"}
+    properties = {"spark.db.api-key": "dummy-pröperty", "spark.app.name": "unchanged"}
     (tmp_path / "__spark_conf__/__spark_conf__.properties").write_text(
-        javaproperties.dumps(properties)
+        javaproperties.dumps(properties, ensure_ascii=False), "utf-8"
     )
     write_conf(tmp_path, monkeypatch, [("fs.s3a.secret.key", "dummy-site-key")])
     monkeypatch.setenv("MY_API_KEY", "dummy-variable")

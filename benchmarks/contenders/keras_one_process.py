@@ -24,7 +24,10 @@ def train(job: Job, xla: bool) -> Outcome:
     tf_setup.size_thread_pools(intra_op=WORKERS if xla else 1, inter_op=WORKERS)
     images, labels = workload.read_mnist(job.data)
     model = workload.build_model(
-        keras, network=job.network, jit_compile=xla, steps_per_execution=workload.STEPS_PER_EXECUTION
+        keras,
+        network=job.network,
+        jit_compile=xla,
+        steps_per_execution=workload.STEPS_PER_EXECUTION,
     )
     batches = tf_setup.shuffled_batches(images, labels, BATCH_SIZE)
     clock = workload.timed_fit(keras, model, batches, job.epochs, len(labels) // BATCH_SIZE)

@@ -71,11 +71,16 @@ def session_for(
     return spark_session(name, master, properties) if is_needed else contextlib.nullcontext()
 
 
+def settings_of(properties: Sequence[str]) -> dict[str, str]:
+    if malformed := [text for text in properties if "=" not in text]:
+        raise SpecError(f"--conf takes KEY=VALUE; got {malformed[0]!r}")
+    return dict(text.split("=", 1) for text in properties)
+
+
 def spark_session(name: str, master: str | None, properties: Sequence[str] = ()) -> "SparkSession":
     from pyspark.sql import SparkSession
 
-    if malformed := [text for text in properties if "=" not in text]:
-        raise SpecError(f"--conf takes KEY=VALUE; got {malformed[0]!r}")
+    given = settings_of(properties)
     _check_this_host()
     settings = {"spark.app.name": name, "spark.ui.showConsoleProgress": "false"}
     if master:
@@ -86,7 +91,7 @@ def spark_session(name: str, master: str | None, properties: Sequence[str] = ())
     if master and master.startswith("local"):
         os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
     builder = SparkSession.builder
-    for key, value in (settings | dict(text.split("=", 1) for text in properties)).items():
+    for key, value in (settings | given).items():
         builder = builder.config(key, value)
     spark = builder.getOrCreate()
     spark.sparkContext.setLogLevel("ERROR")

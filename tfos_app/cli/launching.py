@@ -66,6 +66,7 @@ def launch(
     if dry_run:
         print(plan.describe())
         return
+    master = launchers.settings_of(conf or ()).get("spark.master", master)
     properties = [*plan.spark_properties(master), *(conf or ())]
     with launchers.session_for(options.launcher, options.name, master, properties):
         status = plan.run()

@@ -1,7 +1,6 @@
 """The helper process of `plugin.c`, which states the protocol. A thread serves each socket."""
 
 import contextlib
-import ctypes
 import enum
 import errno
 import mmap
@@ -19,6 +18,7 @@ from tfos_app.filesystem import folders, writers
 from tfos_app.filesystem.readers import Reader
 from tfos_app.filesystem.status import OK, status_of
 from tfos_app.storage import settings
+from tfos_app.system import malloc
 
 Operation = enum.IntEnum(
     "Operation",
@@ -30,7 +30,6 @@ Operation = enum.IntEnum(
 _HEADER = struct.Struct("4q")
 _MOST_SETTINGS_BYTES = 1 << 18
 _THREAD = "tfos-file"
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 _CHANGES: dict[int, Callable[..., None]] = {
     Operation.MAKE_DIR: folders.make_dir,
     Operation.MAKE_DIRS: folders.make_dirs,
@@ -53,9 +52,7 @@ def main(scratch: str) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
     os.closerange(3, os.sysconf("SC_OPEN_MAX"))
-    # Otherwise glibc hands each piece of a file back to the kernel, and faults the next one in.
-    for setting in (_TRIM_THRESHOLD, _MMAP_THRESHOLD):
-        ctypes.CDLL(None).mallopt(setting, 32 << 20)
+    malloc.keep_freed(32 << 20)
     control = socket.socket(fileno=0)
     with tempfile.TemporaryDirectory(prefix="tfos-files-", dir=scratch or None) as folder:
         while (received := socket.recv_fds(control, _MOST_SETTINGS_BYTES, 2))[0]:

@@ -20,7 +20,7 @@ from tfos_app.cluster.node.process import NodeProcess, NodeResources
 from tfos_app.cluster.topology import nodes_of
 from tfos_app.errors import LaunchError
 from tfos_app.storage import settings
-from tfos_app.system import network
+from tfos_app.system import malloc, network
 from tfos_app.system.host import address_space_note, this_host
 from tfos_app.system.signals import SignalHandler
 
@@ -44,6 +44,7 @@ def host_nodes(
     `payloads` are what the launcher delivers: each a pickled `Delivery`.
     Each agent calls `on_formed` once the whole cluster has its places.
     """
+    malloc.share_one_arena()  # the threads that receive rows take turns at sorting them
     settings.adopt(config.stores)
     nodes = nodes_of(config.cluster)
     with contextlib.ExitStack() as stack:

@@ -10,7 +10,7 @@ import mmap
 import shutil
 import threading
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -41,10 +41,10 @@ class Staging:
     announce: Callable[[], None] = lambda: None
     """Called before the first write, so that someone removes the folder."""
 
-    def write(self, name: str, data: Data) -> None:
+    def write(self, name: str, *pieces: Data) -> None:
         def write_whole() -> None:
             with storage.open_write(uri) as stream:
-                stream.write(data)
+                stream.writelines(pieces)
 
         uri = storage.join(self._made, name)
         self._retry("writing", write_whole)
@@ -89,20 +89,21 @@ class RowCache:
     def holds(self, name: str) -> bool:
         return (self.folder / name).exists()
 
-    def write(self, name: str, data: Data) -> None:
-        if not self.try_keep(name, len(data), lambda: data):
-            self.staging.write(name, data)
+    def write(self, name: str, *pieces: Data) -> None:
+        if not self.try_keep(name, sum(map(len, pieces)), lambda: pieces):
+            self.staging.write(name, *pieces)
         self.moved()
 
-    def try_keep(self, name: str, size: int, read: Callable[[], Data]) -> bool:
+    def try_keep(self, name: str, size: int, read: Callable[[], Iterable[Data]]) -> bool:
         """Puts a file on the disk, if there is room."""
         with self._lock:
             if self._used + size > self._limit or self._free() - size < self._reserve:
                 return False
             self._used += size
-        data, draft = read(), self.folder / f"{name}.draft"
+        pieces, draft = read(), self.folder / f"{name}.draft"
         try:
-            draft.write_bytes(data)
+            with draft.open("wb") as file:
+                file.writelines(pieces)
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise
@@ -187,8 +188,12 @@ class Pages:
 
     def fetch(self, cache: RowCache) -> None:
         """Copies staged files to the disk, as far as there is room."""
+
+        def whole(name: str) -> list[Data]:
+            return [cache.read(name)]
+
         for name, size in self.files.items():
-            if not (cache.holds(name) or cache.try_keep(name, size, partial(cache.read, name))):
+            if not (cache.holds(name) or cache.try_keep(name, size, partial(whole, name))):
                 return
 
     def stage(self, cache: RowCache) -> None:
@@ -211,15 +216,16 @@ class PageWriter:
     def __init__(self, cache: RowCache, name: str) -> None:
         self._cache, self._name = cache, name
         self._table = array("q")
-        self._file, self._pending = 0, bytearray()
+        self._file, self._pending, self._pending_bytes = 0, list[Data](), 0
         self.rows = 0
 
     def append(self, page: Rows) -> None:
         data = page.to_bytes()
-        self._table.extend((self._file, len(self._pending), len(data), len(page)))
-        self._pending += data
+        self._table.extend((self._file, self._pending_bytes, len(data), len(page)))
+        self._pending.append(data)
+        self._pending_bytes += len(data)
         self.rows += len(page)
-        if len(self._pending) >= self._cache.file_bytes:
+        if self._pending_bytes >= self._cache.file_bytes:
             self._write_file()
 
     def flush(self) -> Pages:
@@ -229,5 +235,5 @@ class PageWriter:
 
     def _write_file(self) -> None:
         if self._pending:
-            self._cache.write(f"{self._name}-{self._file}", self._pending)
-            self._file, self._pending = self._file + 1, bytearray()
+            self._cache.write(f"{self._name}-{self._file}", *self._pending)
+            self._file, self._pending, self._pending_bytes = self._file + 1, [], 0

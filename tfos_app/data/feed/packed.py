@@ -35,7 +35,6 @@ _FIRST_GROUP = 2
 _ARROW, _SPARSE = "arrow", "sparse"
 # Arrow's own allocator keeps twice what a sort has used, for each thread that took part.
 _POOL = pa.system_memory_pool()
-release_memory = _POOL.release_unused
 
 
 class Group(NamedTuple):

@@ -186,7 +186,7 @@ class Shard:
             # Until then the agent adds to the cache, and only one process may.
             if self.dataset.is_complete:
                 data = result.to_bytes()
-                self.cache.try_keep(name, len(data), lambda: data)
+                self.cache.try_keep(name, len(data), lambda: [data])
             return result
 
         return converted

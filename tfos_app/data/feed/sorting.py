@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from tfos_app.data.feed.cache import Pages, PageWriter, RowCache
-from tfos_app.data.feed.packed import Rows, concat, release_memory
+from tfos_app.data.feed.packed import Rows, concat
 
 RUN_BYTES = 16 << 20
 PAGE_BYTES = 256 << 10
@@ -44,7 +44,6 @@ class Sorter:
             return self._take_held()
         if self._held:
             self._write_run(self._take_held())
-        release_memory()  # each thread that wrote a run would keep the room for one
         # A page holds at least one row, which may be huge.
         largest = max(PAGE_BYTES, *(int(np.median(run.table[:, 2])) for run in self._runs))
         at_once = max(2, _MERGE_BYTES // largest)

@@ -7,7 +7,6 @@ import pwd
 import re
 import shutil
 import socket
-import stat
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -131,9 +130,9 @@ def _bubblewrap(volumes: Mapping[str, str]) -> list[str]:
         words += _copy_of(folder)
     for target, source in targets:
         words += ["--bind", source, str(target)]
-    # A file made in a copy would be lost without a word, which suits only a temporary folder.
+    # A file made in a copy would be lost without a word, which suits only /tmp.
     for folder in rebuilt:
-        words += [] if folder.stat().st_mode & stat.S_ISVTX else ["--remount-ro", str(folder)]
+        words += [] if folder == Path("/tmp").resolve() else ["--remount-ro", str(folder)]
     return [*words, "--"]
 
 

@@ -4,6 +4,7 @@ Its name is a hash of all that goes into it, so it is built once and uploaded on
 that has passed its check ever has that name.
 """
 
+import contextlib
 import fcntl
 import hashlib
 import json
@@ -11,10 +12,12 @@ import os
 import platform
 import re
 import shutil
+import signal
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from urllib.parse import unquote
@@ -25,6 +28,7 @@ from packaging.utils import canonicalize_name
 
 from tfos_app.errors import LaunchError, SpecError
 from tfos_app.system import processes
+from tfos_app.system.signals import SignalHandler
 from tfos_app.system.text import read_text
 
 PACKAGE = Path(__file__).parents[2]
@@ -36,7 +40,8 @@ _NESTED = re.compile(r"(?:-[rc]|--requirement|--constraint)[ =]*(\S.*)")
 _FIND_LINKS = re.compile(r"(?:-f|--find-links)[ =]*(\S.*)")
 _LOOKS_LOCAL = re.compile(r"^\.|/|\.(whl|zip|tar\.gz)$")
 _EDITABLE = re.compile(r"(-e|--editable)\b")
-_BY_PRODUCTS = re.compile(r"\..*|__pycache__|build|dist|.*\.egg-info")
+_BY_PRODUCTS = re.compile(r"\..*|__pycache__|.*\.egg-info")
+_PROJECT_FILES = ("pyproject.toml", "setup.py")
 _STEP_S = 3600
 _CHECK = (
     "import ssl, zlib, tensorflow, keras, tfos_app.cluster.node.agent; ssl.create_default_context()"
@@ -147,8 +152,15 @@ def _files_under(root: Path) -> Iterator[Path]:
     if root.is_file():
         yield root
     for child in sorted(root.iterdir()) if root.is_dir() else ():
-        if not (_BY_PRODUCTS.fullmatch(child.name) or (child.is_symlink() and child.is_dir())):
+        if not (_is_by_product(child) or (child.is_symlink() and child.is_dir())):
             yield from _files_under(child)
+
+
+def _is_by_product(path: Path) -> bool:
+    if path.name in ("build", "dist"):
+        is_in_project = any(path.with_name(name).exists() for name in _PROJECT_FILES)
+        return is_in_project and not (path / "__init__.py").exists()
+    return bool(_BY_PRODUCTS.fullmatch(path.name))
 
 
 def cache_folder() -> Path:
@@ -168,14 +180,25 @@ def pack(contents: Contents) -> Path:
         with (archive.parent / "lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not archive.exists():
-                with tempfile.TemporaryDirectory(prefix="packing-", dir=archive.parent) as work:
-                    _build(conda, contents, Path(work)).replace(archive)
+                with _work_folder(archive.parent) as work:
+                    _build(conda, contents, work).replace(archive)
     except (OSError, conda_pack.CondaPackException) as error:
         raise LaunchError(
             f"Cannot pack in {archive.parent}: {error}. It takes 5 GB of disk; set TFOS_CACHE_DIR "
             "to use another folder."
         ) from None
     return archive
+
+
+@contextlib.contextmanager
+def _work_folder(cache: Path) -> Iterator[Path]:
+    """It comes to hold gigabytes, so it goes after a signal too, and after a kill the next time."""
+    for left in cache.glob("packing-*"):
+        shutil.rmtree(left, ignore_errors=True)
+    with contextlib.ExitStack() as stack:
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            stack.enter_context(SignalHandler(partial(sys.exit, 128 + number), number))
+        yield Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="packing-", dir=cache)))
 
 
 def _build(conda: str, contents: Contents, work: Path) -> Path:

@@ -177,7 +177,8 @@ def _follow(
         reports.show_new(STORAGE_S)
         return _conclude(child.returncode, reports, plan.tag)
     finally:
-        if child.poll() is None or child.returncode < 0:
+        # A JVM that gets a signal too exits with a positive status.
+        if signals or child.poll() is None or not 0 <= child.returncode <= 128:
             # First, so that it cannot submit after we have looked.
             processes.stop(child, _KILL_S)
             _kill_application(plan)

@@ -35,13 +35,13 @@ _MOST_UNSENT_PIECES = 256
 _LONGEST_LINE = 1 << 16
 _PROPERTIES = Path("__spark_conf__/__spark_conf__.properties")
 _SECRET_NAME = re.compile(
-    r"(?i)secret|password|token$|(access|account|api|encryption|private)[._]?key"
+    r"(?i)secret|password|token$|(access|account|api|encryption|private)[._-]?key"
 )
 # A shorter one may well be an ordinary word.
 _SHORTEST_SECRET = 8
 # A store's key that the job has set by itself, printed after its name.
 _NAMED_KEY = re.compile(
-    r"(?i)((?:access[._]key(?:_id)?|secret[._]key|(?:session|security)[._]token)"
+    r"(?i)((?:access[._-]key(?:[_-]id)?|secret[._-]key|(?:session|security)[._-]token)"
     r"""(?:["']?[ \t]*[=:][ \t]*["']?|["'], *["']))[\w/+=-]{8,}"""
 )
 
@@ -51,7 +51,8 @@ def secrets_in(values: Mapping[str, str]) -> dict[str, str]:
 
 
 def _known_secrets() -> set[str]:
-    properties = javaproperties.loads(_PROPERTIES.read_bytes()) if _PROPERTIES.exists() else {}
+    text = _PROPERTIES.read_text("utf-8", "replace") if _PROPERTIES.exists() else ""
+    properties = javaproperties.loads(text)
     named = [*secrets_in(properties).values(), *secrets_in(os.environ).values()]
     lines = (
         line.strip() for text in (*named, *settings.current().keys()) for line in text.split("\n")

@@ -3,6 +3,7 @@
 That host keeps nothing between calls but the file in which a large draft is collected.
 """
 
+import contextlib
 import io
 import os
 import tempfile
@@ -155,7 +156,7 @@ def _listing(store: Store, path: str) -> list[tuple[str, Status]]:
 
 def _piece(store: Store, path: str, start: int) -> tuple[Status, bytes]:
     """With the size and the time of the file that it is from."""
-    with store.open(path) as stream:
+    with contextlib.closing(store.open(path)) as stream:
         stream.seek(0, os.SEEK_END)
         size, data = stream.tell(), b""
         stream.seek(min(start, size))

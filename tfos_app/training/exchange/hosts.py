@@ -1,5 +1,6 @@
 """Connecting the workers: shared memory within each host, and links between the hosts' leaders."""
 
+import os
 from collections.abc import Iterable, Sequence
 from queue import SimpleQueue
 from typing import Any
@@ -65,6 +66,8 @@ def _share_memory(
     offered = dict(zip(workers, controller.gather(offers), strict=True))
     view = region.attach() if library and (region := offered[here[0]]) else None
     leader_of = dict(zip(workers, controller.gather(here[0] if view else node), strict=True))
+    if offers:
+        os.close(offers.descriptor)  # all have attached it, and a survivor makes one each attempt
     group = [worker for worker in workers if leader_of[worker] == leader_of[node]]
     memory = SharedMemory(view, group.index(node), len(group)) if view and group[1:] else None
     if memory:

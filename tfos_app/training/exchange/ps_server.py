@@ -113,5 +113,12 @@ def _rows(table: Any, ids: Any) -> list[Any]:
 
 
 def _push(part: Update, apply: Callable[[Packed], None], *packed: Any) -> list[Any]:
+    graph = tf.compat.v1.get_default_graph()
+    before = len(graph.get_operations())
     apply(list(packed))
-    return placement.read(placement.returned(part))
+    # The reply also ends the turn. It must wait even for a write that no weight depends on, such as
+    # that of Lion's momentum.
+    added = graph.get_operations()[before:]
+    uses = [op for op in added if any(given.dtype == tf.resource for given in op.inputs)]
+    with tf.control_dependencies(uses):
+        return placement.read(placement.returned(part))
