@@ -9,7 +9,7 @@ import numpy as np
 from tfos_app.data.feed.cache import Pages, PageWriter, RowCache
 from tfos_app.data.feed.packed import Rows, concat
 
-RUN_BYTES = 16 << 20
+RUN_BYTES = 12 << 20
 PAGE_BYTES = 256 << 10
 _MERGE_BYTES = 8 << 20
 _PIECE_BYTES = 1 << 20
