@@ -36,16 +36,19 @@ is_running() {
 }
 
 stop_daemon() {
-    local signal tries
+    local signal tries most=100
+    # A NodeManager ends its containers at once, and then lingers.
+    [[ $1 != *nodemanager* ]] || most=20
     for signal in TERM KILL; do
         is_running "$1" || break
         kill "-$signal" "$(<"$STATE/$1.pid")" 2>/dev/null || true
         # A frozen daemon acts on TERM only once it runs again.
         kill -CONT "$(<"$STATE/$1.pid")" 2>/dev/null || true
-        for ((tries = 0; tries < 100; tries++)); do
+        for ((tries = 0; tries < most; tries++)); do
             is_running "$1" || break
             sleep 0.1
         done
+        most=100
     done
     if is_running "$1"; then die "The $1 (pid $(<"$STATE/$1.pid")) survived SIGKILL."; fi
     rm -f "$STATE/$1.pid" "$STATE/$1.identity"

@@ -2,7 +2,7 @@
 
 # These JVMs spend most of their time on starting.
 QUICK_START=(
-    -XX:+UseSerialGC -XX:TieredStopAtLevel=1
+    -XX:+UseSerialGC -XX:TieredStopAtLevel=1 -XX:MetaspaceSize=256m
     -XX:+UnlockDiagnosticVMOptions -XX:-BytecodeVerificationRemote
 )
 # Paths are relative to the state folder, because Hadoop splits them at spaces and commas.

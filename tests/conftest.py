@@ -14,7 +14,9 @@ from hypothesis import settings
 from tests import jvm
 from tests.commands import NODE_HOOK, ROOT, slurm_jobs
 from tests.in_process import in_process  # noqa: F401
+from tests.node_server import NO_SAVED_MODEL
 from tests.processes import wait_until
+from tfos_app.cluster.node.process import FOR_A_STEADY_HEAP
 
 os.environ["SPARK_LOCAL_IP"] = "127.0.0.1"
 os.environ["PYSPARK_PYTHON"] = sys.executable
@@ -30,6 +32,8 @@ HADOOP_CONF_DIR = os.environ.pop("HADOOP_CONF_DIR", None)
 OWN_SLURM = ".build/services/slurm/slurm.conf"
 # A shell's background jobs ignore Ctrl-C, and pass that on to the programs that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# Until the tests are collected: they import TensorFlow, whose objects all last.
+gc.disable()
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -53,6 +57,11 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if item not in left_out]
 
 
+def pytest_collection_finish():
+    gc.freeze()
+    gc.enable()
+
+
 def required(name, value, fix):
     if not value:
         pytest.fail(f"{name} is not set: {fix}")
@@ -67,25 +76,34 @@ def spark():
     return session("local[2]")
 
 
-@pytest.fixture(scope="module")
-def forked_nodes(request):
-    """The module's nodes start with TensorFlow imported. See `node_server.py`."""
-    if request.config.getoption("--no-forks"):
-        yield
-        return
-    command = [sys.executable, "-u", "-m", "tests.node_server"]
-    command += ["--no-saved-model"] * bool(request.node.get_closest_marker("no_saved_model"))
-    env = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+@pytest.fixture(scope="session")
+def node_server():
+    """Its address, which nodes do not know. See `node_server.py`."""
+    address = NODE_SERVER.with_suffix(".server")
+    command = [sys.executable, "-u", "-m", "tests.node_server", address]
+    env = os.environ | FOR_A_STEADY_HEAP | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
     # In a session of its own, as a node is, so that Ctrl-C reaches only the driver.
     with subprocess.Popen(
         command, cwd=ROOT, env=env, stdin=subprocess.DEVNULL, start_new_session=True
     ) as server:
         try:
-            wait_until(NODE_SERVER.exists, "the node server", 30)
-            yield
+            wait_until(address.exists, "the node server", 30)
+            yield address
         finally:
-            NODE_SERVER.unlink(missing_ok=True)
+            address.unlink(missing_ok=True)
             server.kill()
+
+
+@pytest.fixture(scope="module")
+def forked_nodes(request):
+    """The module's nodes start with TensorFlow imported."""
+    if not request.config.getoption("--no-forks"):
+        NODE_SERVER.symlink_to(request.getfixturevalue("node_server"))
+    if request.node.get_closest_marker("no_saved_model"):
+        NODE_SERVER.with_suffix(NO_SAVED_MODEL).touch()
+    yield
+    NODE_SERVER.unlink(missing_ok=True)
+    NODE_SERVER.with_suffix(NO_SAVED_MODEL).unlink(missing_ok=True)
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[1]
 CLASSES = ROOT / ".build" / "spark-classes.jsa"
 # These JVMs do little work, and the optimizing compiler would take one of the two cores.
 _SHORT_LIVED = (
-    "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC "
+    "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -XX:MetaspaceSize=256m "
     "-XX:+UnlockDiagnosticVMOptions -XX:-BytecodeVerificationRemote"
 )
 _TYPICAL_WORK = """

@@ -1,7 +1,7 @@
 """Forks nodes from a process that has imported TensorFlow, which is most of a small test's time.
 
-The `forked_nodes` fixture runs it, and `node_hook/sitecustomize.py` is the other end. A fork is not
-the agent's child, and all forks hash strings alike, so tests of launching and of supervision do
+The `forked_nodes` fixture turns it on, and `node_hook/sitecustomize.py` is the other end. A fork is
+not the agent's child, and all forks hash strings alike, so tests of launching and of supervision do
 without it.
 """
 
@@ -13,6 +13,10 @@ import os
 import socket
 import socketserver
 import sys
+from pathlib import Path
+
+NO_SAVED_MODEL = ".no-saved-model"
+"""While there is a file with that suffix beside the address, forks export none."""
 
 
 def skip_saved_models(patch):
@@ -26,13 +30,13 @@ def skip_saved_models(patch):
 def node_program():
     importlib.import_module("tfos_app.cluster.node.checks").import_tensorflow()
     importlib.import_module("tfos_app.training.roles")
-    if "--no-saved-model" in sys.argv:
-        skip_saved_models(setattr)
     return importlib.import_module("tfos_app.cluster.node.__main__").main
 
 
 class Node(socketserver.StreamRequestHandler):
     def handle(self):
+        if Path(self.server.server_address).with_suffix(NO_SAVED_MODEL).exists():
+            skip_saved_models(setattr)
         _, streams, _, _ = socket.recv_fds(self.request, 1, 3)
         env, folder, sys.path[:] = json.loads(self.rfile.readline())
         for number, stream in enumerate(streams):
@@ -60,6 +64,6 @@ class Server(socketserver.ForkingMixIn, socketserver.UnixStreamServer):
 
 
 if __name__ == "__main__":
-    tests, server = os.getppid(), Server(os.environ["TFOS_TEST_NODE_SERVER"], Node)
+    tests, server = os.getppid(), Server(sys.argv.pop(), Node)
     while os.getppid() == tests:
         server.handle_request()

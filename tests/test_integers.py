@@ -19,7 +19,7 @@ from tfos_app.data.feed.partition import Partitioner
 from tfos_app.data.objects import batches_from_rows
 from tfos_app.data.selection import EVERYTHING
 
-pytestmark = pytest.mark.usefixtures("forked_nodes")
+pytestmark = [pytest.mark.usefixtures("forked_nodes"), pytest.mark.no_saved_model]
 IDS = range(2**60, 2**60 + 4096)
 signed = st.integers(-(2**63), 2**63 - 1) | st.integers(-300, 300)
 unsigned = st.integers(0, 2**64 - 1) | st.integers(0, 300) | st.integers(0, 2**31)

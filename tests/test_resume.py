@@ -128,7 +128,8 @@ def test_sigterm_on_the_driver_checkpoints_and_then_takes_effect(tmp_path):
 @pytest.mark.extra
 def test_a_full_disk_loses_nothing_that_was_committed(spark, tmp_path, small_disk, undisturbed):
     gate, run_dir = job.Gate(tmp_path), small_disk / "run"
-    cluster = tfos.Cluster(2, timeouts=tfos.Timeouts(storage_s=1))
+    # The lease cannot be given back on a full disk, so the second call waits it out.
+    cluster = tfos.Cluster(2, timeouts=tfos.Timeouts(storage_s=1, lease_s=10))
 
     def fill():
         processes.wait_until(lambda: 14 in steps_in(run_dir), "a checkpoint")

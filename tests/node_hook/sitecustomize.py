@@ -1,5 +1,6 @@
 """Python runs this as it starts. A node hands its work to `tests.node_server`, if that is up."""
 
+import gc
 import os
 import sys
 
@@ -21,6 +22,8 @@ def hand_over(address):
     os._exit(1)
 
 
+# The tests' processes mostly import libraries, and the collector would keep walking those.
+gc.set_threshold(20_000)
 ADDRESS = os.environ.get("TFOS_TEST_NODE_SERVER", "")
 if sys.orig_argv[-3:-1] == ["-m", "tfos_app.cluster.node"] and os.path.exists(ADDRESS):
     hand_over(ADDRESS)
