@@ -17,7 +17,7 @@ from tests import models
 from tests.drivers import Driver
 from tfos_app.integrations.spark_ml.tasks import Meaning
 
-pytestmark = pytest.mark.usefixtures("forked_nodes")
+pytestmark = [pytest.mark.usefixtures("forked_nodes"), pytest.mark.no_saved_model]
 FIXTURE = Path(__file__).parent / "fixtures" / "pipeline-v1"
 NAMES = list("abcdef")
 
@@ -68,6 +68,18 @@ def test_an_activation_is_not_applied_twice_and_nan_is_no_class():
     found = Meaning.of(dense(1, "sigmoid", loss), "auto")(np.array([[0.2], [np.nan]]))
     np.testing.assert_allclose(found["probabilityCol"][0], [0.8, 0.2])
     np.testing.assert_array_equal(found["predictionCol"], [0, np.nan])
+
+
+def test_a_gate_that_is_made_last_does_not_pass_logits_off_as_probabilities():
+    class Gated(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.out, self.gate = keras.layers.Dense(1), keras.layers.Dense(1, "sigmoid")
+
+    model = Gated()
+    model.compile(loss=keras.losses.BinaryCrossentropy(from_logits=True))
+    with pytest.raises(tfos.SpecError, match="Make the output layer last"):
+        Meaning.of(model, "auto")(np.array([[0.2], [-1.5]]))
 
 
 def test_params_are_sparks_own():

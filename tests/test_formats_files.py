@@ -196,3 +196,10 @@ def test_files_that_others_wrote(shared_data):
         ]
     with pytest.raises(SpecError, match=r"not a tf\.train\.Example"):
         rows(str(root / "not-an-example.tfrecord"))
+
+
+def test_sparks_int96_times_have_a_zone(tmp_path):
+    moments = pa.table({"at": pa.array([0], pa.timestamp("us"))})
+    for name, as_spark, zone in [("spark", True, "UTC"), ("clock", False, None)]:
+        pq.write_table(moments, tmp_path / name, use_deprecated_int96_timestamps=as_spark)
+        assert first_schema(plan_splits(str(tmp_path / name), 1)).field("at").type.tz == zone

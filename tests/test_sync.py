@@ -100,6 +100,18 @@ def test_refusals_come_before_any_write(src, tmp_path, source, target, message):
     assert files(tmp_path) == before
 
 
+@pytest.mark.parametrize("part", ["t/part-0-{}", "t/day=1/part-0-{}"])
+def test_a_table_may_grow_but_its_versions_are_not_mixed(src, tmp_path, part):
+    for name in ("t/_SUCCESS", part.format("a"), part.format("b")):
+        storage.write_bytes(f"{src}/{name}", b"1")
+        assert len(tfos.sync(src, tmp_path / "dst").copied) >= 1
+    (src / part.format("a")).rename(src / part.format("c"))
+    before = files(tmp_path / "dst")
+    with pytest.raises(tfos.SpecError, match="part-0-a is no part of the table"):
+        tfos.sync(src, tmp_path / "dst")
+    assert files(tmp_path / "dst") == before
+
+
 def test_a_link_to_a_file_is_replaced_and_not_followed(src, tmp_path):
     (tmp_path / "dst").mkdir()
     (tmp_path / "outside").write_bytes(b"kept")

@@ -62,7 +62,8 @@ def sync(
         The files that were copied, and how many were skipped.
 
     Raises:
-        SpecError: An argument is wrong, `src` does not exist, or the two paths overlap.
+        SpecError: An argument is wrong, `src` does not exist, the two paths overlap, or `dst`
+            holds older parts of a table.
         StorageError: A store stayed down or refused, or a file stands where a folder must go.
     """
     check_count("threads", threads, 1)

@@ -54,6 +54,7 @@ class Mirror:
         for pair in pairs:
             _refuse_special(pair.source)
             _refuse_clash(pair, dst)
+        _refuse_older_parts(pairs, existing)
         filled = {parent(uri) for uri in sources}
         new_folders = [pair for pair in pairs if pair.source.is_dir and not pair.old]
         return Plan(
@@ -130,6 +131,19 @@ def _refuse_clash(pair: Pair, dst: str) -> None:
             f"{'another folder in' if is_inside else 'a place outside'} {dst}. "
             "Remove the link, or choose another destination."
         )
+
+
+def _refuse_older_parts(pairs: list[Pair], existing: dict[str, Entry]) -> None:
+    """An overwritten table's parts have new names, so its copy would hold both versions' rows."""
+    targets = {pair.target for pair in pairs}
+    tables = {parent(pair.target) for pair in pairs if pair.source.name == "_SUCCESS"}
+    within = tuple(f"{table.rstrip('/')}/" for table in tables)
+    for uri, entry in existing.items():
+        if entry.name.startswith("part-") and uri not in targets and uri.startswith(within):
+            raise SpecError(
+                f"{uri} is no part of the table that would be copied there, so its rows would be "
+                "read with the new ones. Remove the older copy, or choose another destination."
+            )
 
 
 def _refuse_special(source: Entry) -> None:

@@ -119,7 +119,11 @@ def first_schema(splits: Sequence[Split]) -> pa.Schema:
 
 def parquet_schema(split: Split) -> pa.Schema:
     with storage.open_read(split.uri) as stream, _parquet_errors(split.uri):
-        return with_folders(pq.ParquetFile(stream).schema_arrow, split.folders)
+        file, moment = pq.ParquetFile(stream), pa.timestamp("us", "UTC")
+        # Spark writes its timestamps as INT96, in UTC, and Arrow gives those no zone.
+        in_utc = {column.path for column in file.schema if column.physical_type == "INT96"}
+        fields = [f.with_type(moment) if f.name in in_utc else f for f in file.schema_arrow]
+    return with_folders(pa.schema(fields), split.folders)
 
 
 def with_folders(stored: pa.Schema, folders: Sequence[PartitionValue]) -> pa.Schema:

@@ -13,14 +13,17 @@ from tfos_app.models.outputs import declared_outputs
 class Meaning:
     task: str
     from_logits: bool
+    is_guessed: bool = False
+    """Whether the loss asks for logits, and the model only seems to give probabilities."""
 
     @classmethod
     def of(cls, model: Any, task: str) -> "Meaning":
         loss = _only(getattr(model, "loss", None))
         from_logits = hasattr(loss, "get_config") and bool(loss.get_config().get("from_logits"))
         # Keras then takes the logits from before the activation, and only warns.
-        from_logits = from_logits and not _ends_in_probabilities(model)
-        return cls(_task_of(model, loss) if task == "auto" else task, from_logits)
+        is_guessed = from_logits and _ends_in_probabilities(model)
+        task = _task_of(model, loss) if task == "auto" else task
+        return cls(task, from_logits and not is_guessed, is_guessed)
 
     def __call__(self, outputs: Any) -> Any:
         """By the name of the Param that names each column."""
@@ -35,6 +38,11 @@ class Meaning:
         scores = (outputs if outputs.ndim == 2 else outputs[:, None]).astype(np.float64)
         if self.task == "regression":
             return {"predictionCol": scores[:, 0]}
+        if self.is_guessed and ((scores < 0) | (scores > 1)).any():
+            raise SpecError(
+                "this model gives logits, but the layer that it makes last is a sigmoid or a "
+                "softmax, and was taken for its output. Make the output layer last in __init__."
+            )
         probabilities = scores
         if scores.shape[1] == 1:
             probabilities = np.hstack([1 - scores, scores])
