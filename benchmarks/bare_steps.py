@@ -43,13 +43,16 @@ def training_step(model: Any) -> Callable[..., dict]:
 
 
 def loops(step: Callable[..., dict], sample: dict[str, np.ndarray]) -> dict[str, Any]:
-    from tfos_app.training.step.loop import StepLoop
+    import tensorflow as tf
+
+    from tfos_app.training.step.loop import StepLoop, gains_from_onednn
     from tfos_app.training.step.updates import compiled
 
-    def loop(function: Callable[..., dict]) -> StepLoop:
-        return StepLoop(lambda columns, share, _: function(columns, share), sample)
+    def loop(function: Callable[..., dict], for_onednn: bool) -> StepLoop:
+        return StepLoop(lambda columns, share, _: function(columns, share), sample, (), for_onednn)
 
-    return {"XLA on": loop(compiled(step)), "XLA off": loop(step)}
+    gains = gains_from_onednn(tf.function(step).get_concrete_function(sample, None).graph)
+    return {"XLA on": loop(compiled(step), False), "XLA off": loop(step, gains)}
 
 
 def seconds_per_step(loop: Any, block: dict[str, np.ndarray]) -> float:

@@ -232,11 +232,32 @@ def test_an_optimizer_that_branches_and_needs_all_its_weights(tmp_path, caplog, 
     assert ("All weights stay on ps:0" in caplog.text) == bool(ps)
 
 
-@full
-def test_a_ps_replies_only_after_the_writes_that_no_weight_depends_on(tmp_path):
-    def build():
-        return models.classifier(keras.optimizers.Lion(0.05, use_ema=True))
+class Optimistic(keras.optimizers.Optimizer):
+    """It keeps the last gradient as it came."""
 
+    def build(self, variables):
+        super().build(variables)
+        self.before = [self.add_variable_from_reference(each, "before") for each in variables]
+
+    def update_step(self, gradient, variable, learning_rate):
+        before = self.before[self._get_variable_index(variable)]
+        self.assign_sub(variable, learning_rate * (2 * gradient - before))
+        self.assign(before, gradient)
+
+
+def with_a_write_that_no_weight_waits_for():
+    return models.classifier(keras.optimizers.Lion(0.05, use_ema=True))
+
+
+def with_a_kept_gradient():
+    model = keras.Sequential([keras.Input((6,)), layers.Dense(3, "softmax", use_bias=False)])
+    model.compile(Optimistic(0.1), "sparse_categorical_crossentropy")
+    return model
+
+
+@full
+@pytest.mark.parametrize("build", [with_a_write_that_no_weight_waits_for, with_a_kept_gradient])
+def test_an_update_through_a_mailbox_is_apart_from_the_next(tmp_path, build):
     cluster, options = tfos.Cluster(1, ps=1), {"sync": True, "epochs": 2, "batch_size": 8}
     assert_equals_keras(None, tmp_path, build, table(24), cluster, **CLASSIFY, **options)
 

@@ -3,8 +3,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tfos_app.training.step.loop import GraphFunction
-from tfos_app.training.step.updates import compiled
+from tfos_app.training.step.loop import GraphFunction, gains_from_onednn
 
 SCALAR = tf.TensorSpec([])
 
@@ -62,20 +61,19 @@ def test_more_cores_keep_the_pool(monkeypatch):
     assert not GraphFunction(away_from_zero, SCALAR).on_one_thread
 
 
-@pytest.mark.parametrize("xla", [False, True])
 @pytest.mark.parametrize(
-    "step",
+    ("layer", "gains"),
     [
-        lambda x: tf.nn.conv1d(x, tf.ones((1, 2, 2)), 1, "SAME"),
-        lambda x: tf.nn.max_pool1d(x, 2, 1, "SAME"),
-        lambda x: tf.einsum("bij,bjk->bik", x, x),
+        (keras.layers.Conv1D(2, 2), True),
+        (keras.layers.MaxPooling1D(), True),
+        (keras.layers.EinsumDense("abc,cd->abd", (None, 2)), True),
+        (keras.layers.LSTM(2), False),
     ],
-    ids=["convolution", "pooling", "attention"],
 )
-def test_a_loop_is_lowered_for_the_kernels_of_onednn(step, xla):
-    x = tf.reshape(tf.range(4.0), (1, 2, 2))
-    function = GraphFunction(thrice(compiled(step) if xla else step), tf.TensorSpec(x.shape))
+def test_which_steps_leave_the_one_thread_for_onednn(layer, gains):
+    layer(x := tf.ones((2, 4, 3)))
+    graph = tf.function(lambda x: layer(x)).get_concrete_function(x).graph
+    assert gains_from_onednn(graph) == gains
+    function = GraphFunction(thrice(lambda x: x + 1), SCALAR, for_onednn=gains)
     (loop,) = (op for op in function._graph.graph.get_operations() if "While" in op.type)
-    assert loop.node_def.attr["_lower_using_switch_merge"].b != xla
-    assert function.on_one_thread == xla
-    np.testing.assert_allclose(function(x), step(step(step(x))))
+    assert loop.node_def.attr["_lower_using_switch_merge"].b == gains != function.on_one_thread

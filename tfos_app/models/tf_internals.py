@@ -63,13 +63,6 @@ def keeping_loops_whole() -> contextlib.AbstractContextManager[None]:
     return patched(control_flow_util_v2, "_DISABLE_LOWER_USING_SWITCH_MERGE", True)
 
 
-def lower_loops(graph: Any) -> None:
-    """Undoes `keeping_loops_whole` for the outermost loops of a graph that is being traced."""
-    for op in graph.get_operations():
-        if op.type in ("While", "StatelessWhile"):
-            op._set_attr("_lower_using_switch_merge", tf.compat.v1.AttrValue(b=True))
-
-
 @contextlib.contextmanager
 def replacing(output_of: Callable[[str, Sequence[Any], Any], Any]) -> Iterator[None]:
     """In a trace, `output_of(type, inputs, output)` may give another tensor for an operation's."""

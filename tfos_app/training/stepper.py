@@ -18,7 +18,7 @@ from tfos_app.models.tensors import signature
 from tfos_app.training.batches import BatchSource, Chunk
 from tfos_app.training.exchange.all_reduce import AllReduce
 from tfos_app.training.exchange.transport import Alone
-from tfos_app.training.step.loop import StepLoop, step_function
+from tfos_app.training.step.loop import StepLoop, gains_from_onednn, step_function
 from tfos_app.training.step.split import POSITION
 from tfos_app.training.step.timing import FOR_DATA
 from tfos_app.training.step.tracing import Step
@@ -90,7 +90,8 @@ class Stepper:
 
     def _trace(self) -> None:
         self._stand_in = self._numbered(self.source.sample, np.zeros(1, np.int64))
-        self.loop = StepLoop(self._function, self._stand_in, self.step.own_logs)
+        for_onednn = not self.uses_xla and gains_from_onednn(self.step.graph)
+        self.loop = StepLoop(self._function, self._stand_in, self.step.own_logs, for_onednn)
 
     def _chunk_at(self, epoch: int, step: int) -> Chunk:
         if step >= self._chunk.last:

@@ -16,13 +16,14 @@ from tfos_app.cluster.node.runtime import Runtime
 from tfos_app.cluster.topology import ps_of, workers_of
 from tfos_app.data.columns import Array
 from tfos_app.models.embeddings import hollow
-from tfos_app.models.embeddings.hollow import Lookup
+from tfos_app.models.embeddings.hollow import Hollow, Lookup
 from tfos_app.models.embeddings.layout import Layout
+from tfos_app.models.embeddings.lookup import fetch_alone
 from tfos_app.models.embeddings.tables import Tables
 from tfos_app.training.embeddings.linked import LinkedOwners
 from tfos_app.training.embeddings.neighbours import NeighbouringOwners
 from tfos_app.training.embeddings.node_owner import NodeOwner
-from tfos_app.training.exchange.in_graph import in_python
+from tfos_app.training.exchange.in_graph import in_python, in_turn
 from tfos_app.training.exchange.shared_memory import SharedMemory
 from tfos_app.training.exchange.transport import Transport
 from tfos_app.training.step.fetching import RowExchange
@@ -84,6 +85,10 @@ class SharedTables(RowExchange):
 
     def in_graph(self, take: Callable[..., list[Array]], ids: Sequence[Any], dtypes: Any) -> Any:
         return (in_python if self._neighbours else super().in_graph)(take, ids, dtypes)
+
+    def fetch_late(self, table: Hollow, ids: Any, seed: int | None) -> tuple[Any, Any]:
+        """In turn, as from inside a branch or a call it could overtake a push."""
+        return ids, in_turn(lambda: fetch_alone(table, ids, seed)[1])
 
     def take(self, lookups: Sequence[Lookup], upcoming: Sequence[Lookup]) -> list[Array]:
         if not upcoming:

@@ -13,11 +13,13 @@ from tfos_app.cluster.node.runtime import Runtime
 from tfos_app.cluster.topology import Node, workers_of
 from tfos_app.models.keras_internals import require_attributes
 from tfos_app.models.state import ModelState
+from tfos_app.training.code_digest import is_users
 from tfos_app.training.exchange import ps_placement as placement
 from tfos_app.training.exchange import rpc
 from tfos_app.training.exchange.applying import applier
 from tfos_app.training.exchange.mailbox import Address, Mailbox
 from tfos_app.training.exchange.shared_memory import may_share
+from tfos_app.training.step.loop import nodes_in
 from tfos_app.training.step.updates import Packed, Update, in_buckets
 
 _MAILBOXES_PER_WORKER = 2
@@ -56,11 +58,14 @@ def serve(
     for index, part in placement.place(updates, runtime.cluster.ps)[runtime.node.index].items():
         push = guarded(partial(_push, part, applier(part, xla)))
         # The trace shows which of the optimizer's variables go with this ps's weights.
-        touched.update(map(id, server.register(f"push{index}", push, part.signature()).variables))
+        traced = server.register(f"push{index}", push, part.signature())
+        touched.update(map(id, traced.variables))
         server.register(f"pull{index}", partial(placement.read, placement.returned(part)))
         for number, table in enumerate(part.sparse):
             server.register(f"rows{index}-{number}", partial(_rows, table), [_IDS])
-        if index < _MAILBOXES_PER_WORKER:
+        # A mailbox's loop has no oneDNN, and would round Muon's products differently.
+        multiplies = any("MatMul" in node.op for node in nodes_in(traced.graph))
+        if index < _MAILBOXES_PER_WORKER and not multiplies:
             for rank, address in _offer_mailboxes(runtime, part, push).items():
                 announcement.mailboxes[rank, index] = address
     announcement.owned = [n for n, each in enumerate(state.shared) if id(each.value) in touched]
@@ -115,7 +120,9 @@ def _rows(table: Any, ids: Any) -> list[Any]:
 def _push(part: Update, apply: Callable[[Packed], None], *packed: Any) -> list[Any]:
     graph = tf.compat.v1.get_default_graph()
     before = len(graph.get_operations())
-    apply(list(packed))
+    # It may keep a gradient in a slot, and the mailbox's next request would then change that slot.
+    may_keep = is_users(type(part.optimizer))
+    apply([tf.raw_ops.DeepCopy(x=each) if may_keep else each for each in packed])
     # The reply also ends the turn. It must wait even for a write that no weight depends on, such as
     # that of Lion's momentum.
     added = graph.get_operations()[before:]

@@ -32,6 +32,10 @@ class RowExchange:
     def in_graph(self, take: Callable[..., list[Array]], ids: Sequence[Any], dtypes: Any) -> Any:
         return tf.numpy_function(waiting(take), ids, dtypes)
 
+    def fetch_late(self, table: Hollow, ids: Any, seed: int | None) -> tuple[Any, Any]:
+        """In a graph: a lookup that cannot be made before the step."""
+        return lookup.fetch_alone(table, ids, seed)
+
     def take(self, lookups: Sequence[Lookup], upcoming: Sequence[Lookup]) -> list[Array]:
         return hollow.take(lookups)
 

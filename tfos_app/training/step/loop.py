@@ -17,9 +17,10 @@ import tensorflow as tf
 
 from tfos_app.data.columns import Array, Batch
 from tfos_app.errors import SpecError
-from tfos_app.models.embeddings.hollow import hollow_among
+from tfos_app.models.embeddings.hollow import hollow_among, setting
+from tfos_app.models.embeddings.lookup import FETCH
 from tfos_app.models.tensors import signature, slicer, tensors
-from tfos_app.models.tf_internals import called_graphs, keeping_loops_whole, lower_loops
+from tfos_app.models.tf_internals import keeping_loops_whole
 from tfos_app.training.step.fetching import Columns, Fetched, RowExchange, refresh
 from tfos_app.training.step.split import POSITION, Peers, Plan, Split
 from tfos_app.training.step.tracing import Handler, Step
@@ -55,7 +56,13 @@ class Exchange(Peers, Protocol):
 class StepLoop:
     """Runs a step on consecutive slices of a block of rows."""
 
-    def __init__(self, step: StepFunction, sample: Batch, log_names: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        step: StepFunction,
+        sample: Batch,
+        log_names: Sequence[str] = (),
+        for_onednn: bool = False,
+    ) -> None:
         self._log_names = list(log_names)
         self._step = step
         indices = tf.TensorSpec([None], tf.int32)
@@ -65,6 +72,7 @@ class StepLoop:
             indices,
             indices,
             tf.TensorSpec([None], tf.float64),
+            for_onednn=for_onednn,
         )
 
     def __call__(self, block: Batch, starts: Array, ends: Array, shares: Array) -> dict[str, float]:
@@ -105,7 +113,7 @@ def step_function(step: Step, exchange: Exchange, xla: bool = False) -> StepFunc
 
     def run(columns: Columns, share: Any, handle: Handler, fetch: Any) -> list[Any]:
         split = Split(step.plan, exchange, share, float(exchange.leads), columns.get(POSITION))
-        with exchange.tracing():
+        with exchange.tracing(), setting(FETCH, exchange.rows.fetch_late):
             return step.trace(columns, split, handle, fetch)
 
     def fetched(columns: Columns, following: Following | None) -> Fetched:
@@ -162,17 +170,10 @@ def _updater(step: Step, exchange: Exchange, index: int, xla: bool) -> Callable[
 class GraphFunction:
     """`function`, traced once for `signature`."""
 
-    def __init__(self, function: Any, *signature: Any) -> None:
-
-        def traced(*arguments: Any) -> Any:
-            result, graph = function(*arguments), tf.compat.v1.get_default_graph()
-            if _gains_from_onednn(graph):
-                lower_loops(graph)
-            return result
-
-        self.on_one_thread = _has_one_core()
+    def __init__(self, function: Any, *signature: Any, for_onednn: bool = False) -> None:
+        self.on_one_thread = _has_one_core() and not for_onednn
         with keeping_loops_whole() if self.on_one_thread else contextlib.nullcontext():
-            self._graph = tf.function(traced, autograph=False).get_concrete_function(*signature)
+            self._graph = tf.function(function, autograph=False).get_concrete_function(*signature)
         self.on_one_thread = self.on_one_thread and not _needs_usual_executor(self._graph)
 
     def __call__(self, *arguments: Any) -> Any:
@@ -185,21 +186,21 @@ def _has_one_core() -> bool:
     return is_on_cpu and os.environ.get("TF_NUM_INTRAOP_THREADS") == "1"
 
 
-def _gains_from_onednn(graph: Any) -> bool:
-    return any(
-        _FASTER_IN_ONEDNN.fullmatch(op.type) or any(map(_gains_from_onednn, called_graphs(op)))
-        for op in graph.get_operations()
-        if not (op.type in _CALLS and op.node_def.attr["_XlaMustCompile"].b)
-    )
+def gains_from_onednn(graph: Any) -> bool:
+    return any(_FASTER_IN_ONEDNN.fullmatch(node.op) for node in nodes_in(graph))
+
+
+def nodes_in(graph: Any) -> list[Any]:
+    """With those of its calls, branches and loops."""
+    whole = graph.as_graph_def()
+    return [*whole.node, *(node for inner in whole.library.function for node in inner.node_def)]
 
 
 def _needs_usual_executor(function: Any) -> bool:
     """A `tf.function` that was traced earlier keeps loops that only that executor runs."""
-    graph = function.graph.as_graph_def()
-    nodes = [*graph.node, *(node for inner in graph.library.function for node in inner.node_def)]
     return any(
         node.op in _LOW_LEVEL_CONTROL_FLOW | _BRANCHES
         or node.attr["_lower_using_switch_merge"].b
         or (node.op in _CALLS and not node.attr["_XlaMustCompile"].b)
-        for node in nodes
+        for node in nodes_in(function.graph)
     )
