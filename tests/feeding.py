@@ -16,6 +16,9 @@ from tfos_app.data.feed.cache import RowCache, Staging
 from tfos_app.data.feed.partition import with_origins
 from tfos_app.data.feed.shard import Shard
 from tfos_app.data.feed.shuffle import Shuffler, Wave
+from tfos_app.data.selection import Selection
+
+EVERYTHING = Selection(everything=True)
 
 
 class WatchedCache(RowCache):

@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.feeding import listed, shards_of, small_buffers
+from tests.feeding import EVERYTHING, listed, shards_of, small_buffers
 from tfos_app.data.arrow_columns import column_of
 from tfos_app.data.columns import schema_of
 from tfos_app.data.feed.cache import Pages, RowCache
@@ -26,7 +26,7 @@ from tfos_app.data.folders.splits import Split, plan_splits, read_split
 from tfos_app.data.formats.tfrecord import wire
 from tfos_app.data.formats.tfrecord.framing import frame_records
 from tfos_app.data.objects import batches_from_rows, from_function
-from tfos_app.data.selection import EVERYTHING, Selection
+from tfos_app.data.selection import Selection
 from tfos_app.data.sources import Source
 from tfos_app.errors import SpecError
 

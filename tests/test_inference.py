@@ -1,6 +1,7 @@
 """`predict`, `evaluate` and `load_model` agree with local Keras."""
 
 import os
+from unittest import mock
 
 import keras
 import numpy as np
@@ -14,6 +15,8 @@ import tfos_app as tfos
 from tests import models
 from tests.models import attach_as_the_first_release
 from tests.test_formats_files import parquet
+from tfos_app.models import scoring
+from tfos_app.models.saving.loading import PackedModel
 
 
 @pytest.fixture(scope="module")
@@ -60,6 +63,42 @@ def test_evaluate_covers_all_rows_of_any_source(spark, model, tmp_path):
     with pytest.raises(tfos.SpecError, match="column 'label' has a null"):
         nulls = frame.selectExpr("features", "nullif(label, 1) as label")
         tfos.evaluate(model, nulls, x="features", y="label")
+
+
+def test_large_rows_and_long_lists_are_scored_in_smaller_batches(monkeypatch):
+    def noting(model, x):
+        shapes.append(x.shape)
+        return predict_on_batch(model, x)
+
+    shapes, predict_on_batch, random = [], keras.Model.predict_on_batch, np.random.default_rng(0)
+    monkeypatch.setattr(keras.Model, "predict_on_batch", noting)
+    monkeypatch.setattr(scoring, "_MOST_BATCH_TOKENS", 60)
+    monkeypatch.setattr(scoring, "_MOST_BATCH_BYTES", 1600)
+    layers = keras.layers.Embedding(9, 2, mask_zero=True), keras.layers.GlobalAveragePooling1D()
+    model = keras.Sequential([keras.Input((None,), dtype="int32"), *layers])
+    lists = [random.integers(1, 9, 30 if n % 10 == 0 else 2).tolist() for n in range(40)]
+    found = tfos.predict(model, {"ids": lists}, x="ids")["prediction"]
+    np.testing.assert_allclose(found, [model(np.array([ids]))[0] for ids in lists], atol=1e-6)
+    assert (30, 2) in shapes and not any(rows > 9 and length > 2 for rows, length in shapes)
+
+    model = keras.Sequential([keras.Input((100,)), keras.layers.Dense(1)])
+    wide = {"x": random.random((10, 100), np.float32)}
+    for size, calls in ((None, [4, 4, 2]), (1024, [10])):
+        shapes.clear()
+        found = tfos.predict(model, wide, x="x", batch_size=size)["prediction"]
+        np.testing.assert_allclose(found, model(wide["x"]), atol=1e-5)
+        assert [rows for rows, _ in shapes] == calls
+
+
+def test_evaluate_traces_once_for_all_partitions(model, monkeypatch):
+    made, columns = mock.Mock(wraps=scoring.own_step), models.table(20)
+    monkeypatch.setattr(scoring, "own_step", made)
+    scorer = scoring.Request("features", "label", evaluates=True).scorer(PackedModel.of(model))
+    batch = {name: columns[name] for name in ("features", "label")}
+    states = [state for _ in range(3) for state in scorer.measure([batch])]
+    expected = model.evaluate(*batch.values(), verbose=0, return_dict=True)
+    assert scorer.combine(states) == pytest.approx(expected, rel=1e-5)
+    assert made.call_count <= 1
 
 
 def test_evaluate_weighs_each_outputs_loss_by_rows(tmp_path):

@@ -12,12 +12,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tfos_app as tfos
-from tests.feeding import listed, shards_of
+from tests.feeding import EVERYTHING, listed, shards_of
 from tests.models import on_this_machine
 from tfos_app.data.arrow_columns import column_of
 from tfos_app.data.feed.partition import Partitioner
 from tfos_app.data.objects import batches_from_rows
-from tfos_app.data.selection import EVERYTHING
 
 pytestmark = [pytest.mark.usefixtures("forked_nodes"), pytest.mark.no_saved_model]
 IDS = range(2**60, 2**60 + 4096)

@@ -4,6 +4,7 @@ import datetime
 import json
 import os
 import time
+from unittest import mock
 
 import keras
 import numpy as np
@@ -21,6 +22,8 @@ from tfos_app.data.selection import Selection, checked_fill
 from tfos_app.runs import earlier
 from tfos_app.runs.folder import RunFolder
 from tfos_app.runs.monitoring.status import describe, status_of
+from tfos_app.training import adapt
+from tfos_app.training.callbacks import watches_batches
 
 pytestmark = [pytest.mark.usefixtures("in_process"), pytest.mark.no_saved_model]
 ROWS = {name: models.table(50)[name] for name in ("features", "label")}
@@ -252,3 +255,37 @@ def test_a_dataframes_origin_names_its_tables_and_paths(spark, tmp_path):
     found = origin._source(joined)
     spark.sql("drop table sales")
     assert found == f"a Spark DataFrame from file:{path}, spark_catalog.default.sales"
+
+
+def test_a_layer_on_an_input_adapts_on_its_column_alone(tmp_path, monkeypatch):
+    def build():
+        inputs = {name: keras.Input((1,), name=name) for name in "abc"}
+        scaled = [keras.layers.Normalization(name=f"of_{n}")(inputs[n]) for n in "ab"]
+        scaled += [keras.layers.Normalization(name="of_c")(inputs["c"] * 2 + scaled[0])]
+        model = keras.Model(inputs, keras.layers.Dense(1)(keras.layers.concatenate(scaled)))
+        model.compile("sgd", "mse")
+        return model
+
+    monkeypatch.setattr(adapt, "plain_batches", passes := mock.Mock(wraps=adapt.plain_batches))
+    table = dict(zip("abcy", np.random.default_rng(0).random((4, 50)), strict=True))
+    model = tfos.fit(build, table, x=[*"abc"], y="y", adapt=True, run_dir=tmp_path).load_model()
+    a = table["a"]
+    expected = table | {"c": table["c"] * 2 + (a - a.mean()) / a.std()}
+    for name in "abc":
+        moments = np.ravel(model.get_layer(f"of_{name}").get_weights()[:2])
+        np.testing.assert_allclose(moments, [expected[name].mean(), expected[name].var()], 1e-4)
+    assert sorted(call.args[2:] for call in passes.call_args_list) == [(), ("a",), ("b",)]
+
+
+def test_only_hooks_that_need_every_batch_hold_the_workers_up(tmp_path):
+    class Saver(keras.callbacks.ModelCheckpoint):
+        pass
+
+    class Watcher(keras.callbacks.TerminateOnNaN):
+        def on_batch_end(self, batch, logs=None):
+            pass
+
+    path, board = tmp_path / "m.keras", keras.callbacks.TensorBoard
+    assert not watches_batches([keras.callbacks.TerminateOnNaN(), Saver(path), board(tmp_path)])
+    for callback in (Watcher(), Saver(path, save_freq=5), board(tmp_path, update_freq=5)):
+        assert watches_batches([callback])

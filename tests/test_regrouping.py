@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tfos_app as tfos
-from tests.feeding import listed, small_buffers
+from tests.feeding import EVERYTHING, listed, small_buffers
 from tests.models import as_file
 from tfos_app.cluster import messages, needs
 from tfos_app.cluster.channel import Secret
@@ -25,7 +25,6 @@ from tfos_app.cluster.topology import EVALUATOR, nodes_of
 from tfos_app.data.feed.cache import Staging
 from tfos_app.data.feed.partition import Partitioner, with_origins
 from tfos_app.data.feed.shard import Shard
-from tfos_app.data.selection import EVERYTHING
 from tfos_app.data.sources import Source
 from tfos_app.runs.folder import RunFolder
 

@@ -102,6 +102,7 @@ def test_refusals_come_before_any_write(src, tmp_path, source, target, message):
 
 @pytest.mark.parametrize("part", ["t/part-0-{}", "t/day=1/part-0-{}"])
 def test_a_table_may_grow_but_its_versions_are_not_mixed(src, tmp_path, part):
+    storage.write_bytes(f"{tmp_path}/dst/t/_temporary/0/part-0-of-an-append", b"1")
     for name in ("t/_SUCCESS", part.format("a"), part.format("b")):
         storage.write_bytes(f"{src}/{name}", b"1")
         assert len(tfos.sync(src, tmp_path / "dst").copied) >= 1

@@ -84,9 +84,9 @@ def kill_container_of(process):
     os.killpg(os.getpgid(jvm.pid), signal.SIGKILL)
 
 
-def await_text(process, log, text, count=1):
+def await_text(process, log, text):
     def is_there():
         assert process.poll() is None, "tfos submit ended early"
-        return log.read_text().count(text) >= count
+        return text in log.read_text()
 
     processes.wait_until(is_there, repr(text), 600)

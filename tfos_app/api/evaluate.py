@@ -52,7 +52,7 @@ def evaluate(
         sample_weight: The column of each row's weight.
         loss: As for `compile`, in place of the model's own. A SavedModel needs one.
         metrics: As for `compile`, in place of the model's own.
-        batch_size: Rows in one call of the model; 1,024 by default.
+        batch_size: Rows in one call of the model; by default 1,024, or fewer if they are large.
         custom_objects: Your own layers, losses and functions, by name.
         preprocess: A function on a batch, in place of the one that `fit` stored in the model.
         safe_mode: False lets code that is stored in the model run: a `Lambda` layer, or the

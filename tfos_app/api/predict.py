@@ -61,7 +61,7 @@ def predict(
             Arrow table or a dict of arrays is scored in this process.
         x: The model's input, as for `fit`. By default, the columns that it was trained on.
         output: The new column's name.
-        batch_size: Rows in one call of the model; 1,024 by default.
+        batch_size: Rows in one call of the model; by default 1,024, or fewer if they are large.
         custom_objects: Your own layers, losses and functions, by name.
         preprocess: A function on a batch, in place of the one that `fit` stored in the model.
         safe_mode: False lets code that is stored in the model run: a `Lambda` layer, or the

@@ -106,9 +106,9 @@ class Ready:
 class Go:
     endpoints: dict[Node, str]
     datasets: dict[str, Any]
-    source_types: Any = None
+    source_types: Any
     """The Arrow schema of the first data set's source, if that declares one."""
-    memos: dict[str, bytes] = field(default_factory=dict)
+    memos: dict[str, bytes]
 
 
 @dataclass(frozen=True)

@@ -99,9 +99,6 @@ class Selection:
         return [*dict.fromkeys((*self.names, *self.optional))]
 
 
-EVERYTHING = Selection(everything=True)
-
-
 def checked_fill(fill: Mapping[str, Any] | None) -> dict[str, Any]:
     if fill is not None and not (
         isinstance(fill, Mapping) and all(isinstance(name, str) for name in fill)

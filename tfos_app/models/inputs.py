@@ -130,7 +130,7 @@ class Inputs:
             whole = columns[JOINED] if JOINED in columns else _joined(names, columns, dtype)
             title = " + ".join(names)
             return (
-                self._nested(_fitted({title: whole}, [(title, declared[0])])) if declared else whole
+                self._nested(fitted({title: whole}, [(title, declared[0])])) if declared else whole
             )
         if not declared:
             return _select(x, columns)
@@ -145,7 +145,7 @@ class Inputs:
         if self._takes_dict:
             keys = names if set(names) == set(self.structure) else self.structure
             return self._by_name(dict(zip(keys, names, strict=True)), columns)
-        return self._nested(_fitted(columns, zip(names, declared, strict=True)))
+        return self._nested(fitted(columns, zip(names, declared, strict=True)))
 
     def check_integers(self, columns: Schema | Batch) -> None:
         """Refuses whole numbers that the cast to an Input's type would wrap around or merge."""
@@ -186,8 +186,8 @@ class Inputs:
         named = self._named
         if set(x) != set(named):
             raise SpecError(f"the keys of x are {list(x)}, and the model's inputs {list(named)}")
-        fitted = _fitted(columns, [(x[key], wanted) for key, wanted in named.items()])
-        return dict(zip(named, fitted, strict=True)) if self._takes_dict else self._nested(fitted)
+        parts = fitted(columns, [(x[key], wanted) for key, wanted in named.items()])
+        return dict(zip(named, parts, strict=True)) if self._takes_dict else self._nested(parts)
 
     def _nested(self, flat: list[Any]) -> Any:
         return keras.tree.pack_sequence_as(self.structure, flat)
@@ -235,14 +235,14 @@ def _cast(name: str, tensor: Any, dtype: str) -> Any:
 
 def _each(fit: Callable[[str, Any], Any], pairs: Iterable[tuple[str, Any]]) -> list[Any]:
     """One error names every column that does not fit."""
-    fitted, problems = [], []
+    results, problems = [], []
     for name, wanted in pairs:
         try:
-            fitted.append(fit(name, wanted))
+            results.append(fit(name, wanted))
         except SpecError as error:
             problems.append(str(error))
     refuse(problems)
-    return fitted
+    return results
 
 
 def _joined(names: Sequence[str], columns: Mapping[str, Any], dtype: str) -> Any:
@@ -269,7 +269,8 @@ def _joined(names: Sequence[str], columns: Mapping[str, Any], dtype: str) -> Any
     return tf.concat(_each(flat, parts), 1)
 
 
-def _fitted(columns: Mapping[str, Any], pairs: Iterable[tuple[str, Any]]) -> list[Any]:
+def fitted(columns: Mapping[str, Any], pairs: Iterable[tuple[str, Any]]) -> list[Any]:
+    """Each named column, as its Input takes it."""
     return _each(lambda n, wanted: _fit(n, columns[n], wanted, columns.get(LONGEST + n)), pairs)
 
 

@@ -50,6 +50,9 @@ from tfos_app.spec import check_count
 from tfos_app.system.pickling import WithSource
 
 _DEFAULT_BATCH_SIZE = 1024
+# A model's activations are many times its input, so by default large rows come in smaller batches.
+_MOST_BATCH_BYTES = 16 << 20
+_MOST_BATCH_TOKENS = 1 << 16
 _SAMPLE_ROWS = 8
 _MOST_DENSE_BYTES = 64 << 20
 
@@ -172,7 +175,7 @@ class Scorer:
             return outputs
 
         for rows, part in self._parts(batch, inputs):
-            for group in self._groups(part, inputs, outputs_of):
+            for group in self._calls(part, inputs, outputs_of):
                 yield rows[group], outputs_of(_some(part, group))
 
     def column(
@@ -228,15 +231,18 @@ class Scorer:
 
     def _evaluation(self) -> Callable[[Batch], None]:
         model, inputs = self.model, Inputs(self.model, self.uses)
-        step = own_step(model, "test_step", inputs)
-        traced = tf.function(step, reduce_retracing=True, autograph=False)
+        # With the model, which outlives a task: tracing may cost more than a partition's rows.
+        steps = vars(model).setdefault("_tfos_test_steps", {})
+        if (traced := steps.get(key := repr(self.uses))) is None:
+            step = own_step(model, "test_step", inputs)
+            traced = steps[key] = tf.function(step, reduce_retracing=True, autograph=False)
 
         def outputs_of(part: Batch) -> Any:
             return model.predict_on_batch(inputs.features(self._tensors(part)))
 
         def run(batch: Batch) -> None:
             for _, part in self._parts(batch, inputs):
-                for group in self._groups(part, inputs, outputs_of):
+                for group in self._calls(part, inputs, outputs_of):
                     traced(self._tensors(_some(part, group)))
 
         return run
@@ -286,17 +292,37 @@ class Scorer:
         whole = _whole_rows(count, made.gaps.values())
         return whole, _some(made.batch, whole)
 
+    def _calls(
+        self, part: Batch, inputs: Inputs, outputs_of: Callable[[Batch], Any]
+    ) -> Iterator[Array]:
+        """The rows of each call of the model, in their order."""
+        dense = sum(values.nbytes for values in part.values() if isinstance(values, np.ndarray))
+        loads = np.full(count := rows_in(part), dense / count / _MOST_BATCH_BYTES)
+        # A loss may count the padding, so there lists stay beside their neighbours.
+        for lengths in () if self.request.evaluates else self._lengths(part, inputs):
+            loads = np.maximum(loads, lengths / _MOST_BATCH_TOKENS)
+        for group in self._groups(part, inputs, outputs_of):
+            if self.request.batch_size is not None:
+                yield group
+                continue
+            by_load = group[np.argsort(loads[group], kind="stable")]
+            call_of = (np.cumsum(loads[by_load]) - loads[by_load]).astype(int)
+            yield from map(np.sort, np.split(by_load, np.flatnonzero(np.diff(call_of)) + 1))
+
+    def _lengths(self, part: Batch, inputs: Inputs) -> list[Array]:
+        """For each column of lists that is padded, the least length that each row will have."""
+        return [
+            np.maximum(pc.list_value_length(part[name]).to_numpy(), self.stored.pad_to.get(name, 1))
+            for name in inputs.padded
+            if isinstance(part[name], pa.Array) and is_list(part[name].type)
+        ]
+
     def _groups(
         self, part: Batch, inputs: Inputs, outputs_of: Callable[[Batch], Any]
     ) -> Sequence[Array]:
         """The rows that may be padded together."""
         every, pad_to = [np.arange(rows_in(part))], self.stored.pad_to
-        lengths = [
-            np.maximum(pc.list_value_length(part[name]).to_numpy(), pad_to.get(name, 1))
-            for name in inputs.padded
-            if isinstance(part[name], pa.Array) and is_list(part[name].type)
-        ]
-        if not lengths:
+        if not (lengths := self._lengths(part, inputs)):
             return every
         group_of = np.unique(np.column_stack(lengths), axis=0, return_inverse=True)[1].ravel()
         groups = [np.flatnonzero(group_of == n) for n in range(group_of.max() + 1)]

@@ -43,7 +43,7 @@ class TableModel:
 
         Args:
             columns: A pandas DataFrame, an Arrow table, or a dict of arrays or lists.
-            batch_size: Rows in one call of the model; 1,024 by default.
+            batch_size: Rows in one call of the model; by default 1,024, or fewer if they are large.
             verbose: Ignored.
             x: As for `tfos.predict`.
 

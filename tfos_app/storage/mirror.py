@@ -1,6 +1,7 @@
 """Copies what is new or changed in a tree to another, on any store. It never deletes."""
 
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -16,6 +17,8 @@ from tfos_app.storage.uris import is_local, join, parent, split
 
 # Each says that the files beside it are complete, so it is copied after them.
 _MARKERS = ("_SUCCESS", "COMMITTED", "saved_model.pb", "result.json")
+# Within a table. Readers skip folders such as `_temporary`.
+_PART = re.compile(r"(([^._/][^/]*|_[^/=]*=[^/]*)/)*part-[^/]*")
 # One second, and as much again for clocks that differ.
 _SETTLING_S = 2
 
@@ -137,9 +140,9 @@ def _refuse_older_parts(pairs: list[Pair], existing: dict[str, Entry]) -> None:
     """An overwritten table's parts have new names, so its copy would hold both versions' rows."""
     targets = {pair.target for pair in pairs}
     tables = {parent(pair.target) for pair in pairs if pair.source.name == "_SUCCESS"}
-    within = tuple(f"{table.rstrip('/')}/" for table in tables)
-    for uri, entry in existing.items():
-        if entry.name.startswith("part-") and uri not in targets and uri.startswith(within):
+    roots = [f"{table.rstrip('/')}/" for table in tables]
+    for uri in (uri for uri in existing if uri not in targets):
+        if any(uri.startswith(root) and _PART.fullmatch(uri, len(root)) for root in roots):
             raise SpecError(
                 f"{uri} is no part of the table that would be copied there, so its rows would be "
                 "read with the new ones. Remove the older copy, or choose another destination."

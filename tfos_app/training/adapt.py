@@ -15,7 +15,7 @@ from tfos_app.data.columns import Batch, require_columns
 from tfos_app.errors import SpecError
 from tfos_app.models import keras_internals, vocabularies
 from tfos_app.models.columns import names_in
-from tfos_app.models.inputs import Inputs
+from tfos_app.models.inputs import Inputs, fitted
 from tfos_app.models.keras_internals import index_lookup, layers_of
 from tfos_app.models.saving import building
 from tfos_app.models.tensors import as_tensor, dense, is_ragged, tensors
@@ -23,6 +23,7 @@ from tfos_app.models.vocabularies import Vocabulary
 from tfos_app.training.batches import BatchSource, plain_batches
 from tfos_app.training.callbacks import watches_batches
 from tfos_app.training.checkpoints import program
+from tfos_app.training.code_digest import is_users
 from tfos_app.training.initial_weights import InitialWeights
 from tfos_app.training.preparation import Preparation
 
@@ -93,7 +94,7 @@ def _adapting_spaces(
     stored = initial.spaces() if initial else None
 
     def batches(column: str, dtype: str) -> Iterator[Any]:
-        for batch in plain_batches(rows, _ROWS_PER_BATCH):
+        for batch in plain_batches(rows, _ROWS_PER_BATCH, column):
             values = as_tensor(batch[column])
             yield tf.cast(values if values.shape.rank > 1 else values[:, None], dtype)
 
@@ -146,12 +147,37 @@ def _adapt(
 
     while pending and (not unsized or any(index_lookup(n) in unsized.values() for n in pending)):
         layer = reach(rows.plain_sample)[0]
-        batches = (reach(batch)[1] for batch in plain_batches(rows, _ROWS_PER_BATCH))
+        batches = _from_own_column(layer, model, source) or (
+            reach(batch)[1] for batch in plain_batches(rows, _ROWS_PER_BATCH)
+        )
         _fit(layer, batches, earlier.get(id(layer)), merging)
         pending.remove(layer)
         if vocabularies.is_lacking(layer):
             raise SpecError(f"the layer {layer.name!r} found no token in the training data")
     return {n: found for n, layer in unsized.items() if (found := vocabularies.of(layer))}
+
+
+def _from_own_column(layer: Any, model: Any, source: BatchSource) -> Iterator[Any] | None:
+    """What a layer is given, if it reads an Input.
+
+    A table's model has such a layer for each column, and each pass would else convert them all.
+    """
+    graph, inputs = keras_internals.graph_of(model), source.inputs
+    if graph is None or inputs.joined[0] or is_users(type(model).call):
+        return None
+    calls = (node for node in keras_internals.calls_in(graph) if node.operation is layer)
+    read = [id(tensor) for node in calls for tensor in node.input_tensors]
+    found = [(name, wanted) for name, wanted in inputs.destinations() if [id(wanted)] == read]
+    if len(found) != 1:
+        return None
+    ((name, wanted),) = found
+
+    def given(batch: Batch) -> Any:
+        column = as_tensor(batch[name])
+        (x,) = fitted({name: column}, [(name, wanted)])
+        return _without_padding(_first_reached(layer, [layer], x)[1], [column])
+
+    return map(given, plain_batches(source.preparation, _ROWS_PER_BATCH, name))
 
 
 def _at_stand_in_size(lookup: Any) -> Callable[..., Any]:

@@ -183,11 +183,13 @@ def chunk_rows(made: Preparation) -> int:
     return max(1, min(_MOST_CHUNK_ROWS, _CHUNK_BYTES // largest))
 
 
-def plain_batches(made: Preparation, most_rows: int = _MOST_CHUNK_ROWS) -> Iterator[Batch]:
+def plain_batches(
+    made: Preparation, most_rows: int = _MOST_CHUNK_ROWS, only: str | None = None
+) -> Iterator[Batch]:
     """All of a node's rows, before `augment`."""
     size = min(
         most_rows, chunk_rows(made), max(1, _CHUNK_BYTES // bytes_per_row(made.plain_sample))
     )
     for rows in cut(made.shard.stored(), repeat(size)):
         made.runtime.controller.note_progress()
-        yield made.plain(rows)
+        yield made.plain(rows, only)

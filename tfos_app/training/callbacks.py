@@ -130,13 +130,14 @@ def watches_batches(callbacks: Sequence[Any]) -> bool:
 
 
 def _overrides(callback: Any, hooks: Sequence[str]) -> bool:
-    # These two override batch hooks, and by default do nothing there that needs every batch.
-    frequency = getattr(callback, "save_freq", getattr(callback, "update_freq", None))
+    on_batches = hooks in (_TRAIN_HOOKS, _TEST_HOOKS)
+    # By default these do nothing in their batch hooks that needs every batch. `fit` ends on a NaN.
+    frequency = getattr(callback, "save_freq", getattr(callback, "update_freq", "epoch"))
     is_idle = frequency == "epoch" and not getattr(callback, "_should_trace", False)
-    if type(callback) in _WRITERS and is_idle and hooks == _TRAIN_HOOKS:
-        return False
+    idle = (kind for kind in (*_WRITERS, _builtin.TerminateOnNaN) if isinstance(callback, kind))
+    base = next(idle, _builtin.Callback) if is_idle and on_batches else _builtin.Callback
     return any(
-        getattr(getattr(callback, hook), "__func__", None) is not getattr(_builtin.Callback, hook)
+        getattr(getattr(callback, hook), "__func__", None) is not getattr(base, hook)
         for hook in hooks
     )
 

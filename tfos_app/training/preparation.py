@@ -122,9 +122,12 @@ class Preparation:
         """On what the shard gives."""
         return self.preprocessed is not None and self.shard.convert is None
 
-    def plain(self, rows: Rows) -> Batch:
-        """What the shard gave, as it is before `augment`."""
-        return self._preprocess(rows) if self.runs_preprocess else rows.batch(self._plain_schema)
+    def plain(self, rows: Rows, only: str | None = None) -> Batch:
+        """What the shard gave, as it is before `augment`. `only` is the one column needed."""
+        if self.runs_preprocess:
+            return self._preprocess(rows)
+        schema = self._plain_schema
+        return rows.batch(schema if only is None else {only: schema[only]})
 
     def first(self, count: int) -> Rows | None:
         """Of this node's rows, as the shard gives them."""

@@ -23,7 +23,7 @@ _FASTEST_GROWTH = 16
 
 
 def next_length(current: int, steps_run: int, seconds: float) -> int:
-    """Steps for about a second. No result depends on it."""
+    """Steps for about a second."""
     return max(1, min(int(_ROUND_S * steps_run / max(seconds, 1e-6)), current * _FASTEST_GROWTH))
 
 

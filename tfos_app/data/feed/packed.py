@@ -95,6 +95,7 @@ class Rows:
     def __init__(self, layout: Layout, table: pa.RecordBatch) -> None:
         """`table` has the keys, the origins, and a column for each group."""
         self.layout, self.table = layout, table
+        self._matrices: dict[int, Values] = {}
 
     @classmethod
     def of(cls, batch: Batch, schema: Schema, keys: Array, origins: Array) -> "Rows":
@@ -166,7 +167,7 @@ class Rows:
         if name not in self.layout.places:
             return pa.nulls(len(self))
         number, n = self.layout.places[name]
-        matrix, group = self._matrices[number], self.layout.groups[number]
+        matrix, group = self._matrix(number), self.layout.groups[number]
         if group.is_arrow:
             return matrix
         return matrix.reshape(len(self), *group.shape) if group.shape else matrix[:, n]
@@ -198,14 +199,15 @@ class Rows:
             else:
                 group = self.layout.groups[number]
                 spans.append([number, n, group.width if group.shape else n + 1])
-        parts = [self._matrices[number][:, start:end] for number, start, end in spans]
+        parts = [self._matrix(number)[:, start:end] for number, start, end in spans]
         out = aligned_empty((len(self), sum(part.shape[1] for part in parts)), np.dtype(dtype))
         return np.concatenate(parts, axis=1, out=out, casting="unsafe")
 
-    @cached_property
-    def _matrices(self) -> list[Values]:
-        columns = self.table.columns[_FIRST_GROUP:]
-        return [_unpacked(*pair) for pair in zip(self.layout.groups, columns, strict=True)]
+    def _matrix(self, number: int) -> Values:
+        if number not in self._matrices:
+            column = self.table.column(_FIRST_GROUP + number)
+            self._matrices[number] = _unpacked(self.layout.groups[number], column)
+        return self._matrices[number]
 
     @classmethod
     def _from_arrays(cls, layout: Layout, arrays: list[pa.Array]) -> "Rows":

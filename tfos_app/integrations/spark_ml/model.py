@@ -98,9 +98,8 @@ class Model(ml.Model, ModelParams, MLReadable["Model"], MLWritable):
         packed, task, hidden = self._packed, self.getTask(), f"_{uuid.uuid4().hex}"
         meaning = off_gpu(lambda: Meaning.of(packed.shared(), task))
         is_named = self.isSet("inputCols") or self.isSet("featuresCol") or not packed.inputs.x
-        request = Request(
-            self._inputs() if is_named else None, batch_size=self.getPredictBatchSize()
-        )
+        size = self.getPredictBatchSize() if self.isSet("predictBatchSize") else None
+        request = Request(self._inputs() if is_named else None, batch_size=size)
         scored = add_predictions(packed, dataset, request, hidden, finish=meaning)
         outputs = scored.schema[hidden].dataType
         assert isinstance(outputs, StructType)

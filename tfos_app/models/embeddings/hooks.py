@@ -15,7 +15,7 @@ from tfos_app.models import keras_internals, tf_internals
 from tfos_app.models.embeddings import sources
 from tfos_app.models.embeddings.hollow import ONLY_NAMING, Dynamic, Hollow, setting
 from tfos_app.models.embeddings.layout import Layout, require_rows
-from tfos_app.models.embeddings.lookup import EXPORTED, FETCH, fetch_alone, looked_up
+from tfos_app.models.embeddings.lookup import EXPORTED, FETCH, looked_up
 from tfos_app.models.embeddings.owner import Owner
 from tfos_app.models.embeddings.tables import Here, Tables
 from tfos_app.models.tensors import is_sparse
@@ -88,7 +88,7 @@ def _look_up(original: Any, layer: Any, inputs: Any) -> Any:
 
 
 def _must_not_call_python() -> bool:
-    is_compiled = FETCH.get() is fetch_alone and tf_internals.is_under_xla()
+    is_compiled = not FETCH.get() and tf_internals.is_under_xla()
     # Such a graph may be kept, and the table yet become an ordinary variable.
     is_early = _MAKING.get()[0] is not None and not tf.executing_eagerly()
     return EXPORTED.get() is not None or is_compiled or is_early

@@ -25,7 +25,9 @@ def fetch_alone(table: Hollow, ids: Any, seed: int | None) -> tuple[Any, Any]:
     )
 
 
-FETCH: ContextVar[Fetch] = ContextVar("fetch", default=fetch_alone)
+FETCH: ContextVar[Fetch | None] = ContextVar("fetch", default=None)
+"""Set where a step's lookups are made before it."""
+FETCH_LATE: ContextVar[Fetch] = ContextVar("fetch_late", default=fetch_alone)
 
 
 def looked_up(table: Hollow, ids: Any, seed: int | None = None) -> Any:
@@ -38,7 +40,7 @@ def looked_up(table: Hollow, ids: Any, seed: int | None = None) -> Any:
     else:
         if not isinstance(table, Dynamic):
             flat = tf.where(flat < 0, flat + table.shape[0], flat)
-        flat, rows = FETCH.get()(table, flat, seed)
+        flat, rows = (FETCH.get() or FETCH_LATE.get())(table, flat, seed)
         rows = _with_gradient(table, flat, tf.ensure_shape(rows, [None, width]))
     shaped = tf.reshape(rows, tf.concat([tf.shape(ids), [width]], 0))
     return tf.ensure_shape(shaped, [*ids.shape, width])

@@ -98,7 +98,7 @@ class Mailbox:
 
         Left to itself, the kernel often queues the ps behind another worker.
         """
-        core = _current_core()
+        core = _libc.sched_getcpu()
         if core != self._lent_core and self._thread_id:
             self._lent_core = core
             with contextlib.suppress(OSError):
@@ -139,10 +139,6 @@ def call_all(mailboxes: Sequence[Mailbox], requests: Sequence[Sequence[Any]]) ->
 
 def _shaped(values: Sequence[Any], specs: Specs) -> list[Any]:
     return [tf.ensure_shape(value, spec.shape) for value, spec in zip(values, specs, strict=True)]
-
-
-def _current_core() -> int:
-    return int(_libc.sched_getcpu())
 
 
 def _padded_bytes(spec: Any) -> int:

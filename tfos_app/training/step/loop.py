@@ -18,7 +18,7 @@ import tensorflow as tf
 from tfos_app.data.columns import Array, Batch
 from tfos_app.errors import SpecError
 from tfos_app.models.embeddings.hollow import hollow_among, setting
-from tfos_app.models.embeddings.lookup import FETCH
+from tfos_app.models.embeddings.lookup import FETCH_LATE
 from tfos_app.models.tensors import signature, slicer, tensors
 from tfos_app.models.tf_internals import keeping_loops_whole
 from tfos_app.training.step.fetching import Columns, Fetched, RowExchange, refresh
@@ -113,7 +113,7 @@ def step_function(step: Step, exchange: Exchange, xla: bool = False) -> StepFunc
 
     def run(columns: Columns, share: Any, handle: Handler, fetch: Any) -> list[Any]:
         split = Split(step.plan, exchange, share, float(exchange.leads), columns.get(POSITION))
-        with exchange.tracing(), setting(FETCH, exchange.rows.fetch_late):
+        with exchange.tracing(), setting(FETCH_LATE, exchange.rows.fetch_late):
             return step.trace(columns, split, handle, fetch)
 
     def fetched(columns: Columns, following: Following | None) -> Fetched:
