@@ -79,7 +79,7 @@ def test_large_rows_and_long_lists_are_scored_in_smaller_batches(monkeypatch):
     lists = [random.integers(1, 9, 30 if n % 10 == 0 else 2).tolist() for n in range(40)]
     found = tfos.predict(model, {"ids": lists}, x="ids")["prediction"]
     np.testing.assert_allclose(found, [model(np.array([ids]))[0] for ids in lists], atol=1e-6)
-    assert (30, 2) in shapes and not any(rows > 9 and length > 2 for rows, length in shapes)
+    assert shapes[-4:] == [(2, 30), (2, 30), (30, 2), (6, 2)]
 
     model = keras.Sequential([keras.Input((100,)), keras.layers.Dense(1)])
     wide = {"x": random.random((10, 100), np.float32)}

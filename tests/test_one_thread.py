@@ -67,6 +67,7 @@ def test_more_cores_keep_the_pool(monkeypatch):
         (keras.layers.Conv1D(2, 2), True),
         (keras.layers.MaxPooling1D(), True),
         (keras.layers.EinsumDense("abc,cd->abd", (None, 2)), True),
+        (keras.layers.LSTM(2, dtype="mixed_bfloat16"), True),
         (keras.layers.LSTM(2), False),
     ],
 )

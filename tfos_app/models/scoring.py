@@ -296,18 +296,20 @@ class Scorer:
         self, part: Batch, inputs: Inputs, outputs_of: Callable[[Batch], Any]
     ) -> Iterator[Array]:
         """The rows of each call of the model, in their order."""
+        groups, count = self._groups(part, inputs, outputs_of), rows_in(part)
+        if self.request.batch_size is not None:
+            yield from groups
+            return
         dense = sum(values.nbytes for values in part.values() if isinstance(values, np.ndarray))
-        loads = np.full(count := rows_in(part), dense / count / _MOST_BATCH_BYTES)
+        most = np.full(count, count * _MOST_BATCH_BYTES // max(1, dense))
         # A loss may count the padding, so there lists stay beside their neighbours.
         for lengths in () if self.request.evaluates else self._lengths(part, inputs):
-            loads = np.maximum(loads, lengths / _MOST_BATCH_TOKENS)
-        for group in self._groups(part, inputs, outputs_of):
-            if self.request.batch_size is not None:
-                yield group
-                continue
-            by_load = group[np.argsort(loads[group], kind="stable")]
-            call_of = (np.cumsum(loads[by_load]) - loads[by_load]).astype(int)
-            yield from map(np.sort, np.split(by_load, np.flatnonzero(np.diff(call_of)) + 1))
+            most = np.minimum(most, _MOST_BATCH_TOKENS // np.maximum(1, lengths, dtype=int))
+        for group in groups:
+            longest_first = group[np.argsort(most[group], kind="stable")]
+            while len(longest_first):
+                rows, longest_first = np.split(longest_first, [max(1, most[longest_first[0]])])
+                yield np.sort(rows)
 
     def _lengths(self, part: Batch, inputs: Inputs) -> list[Array]:
         """For each column of lists that is padded, the least length that each row will have."""

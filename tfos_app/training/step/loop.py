@@ -187,7 +187,11 @@ def _has_one_core() -> bool:
 
 
 def gains_from_onednn(graph: Any) -> bool:
-    return any(_FASTER_IN_ONEDNN.fullmatch(node.op) for node in nodes_in(graph))
+    return any(
+        _FASTER_IN_ONEDNN.fullmatch(node.op)
+        or (node.op == "MatMul" and node.attr["T"].type == tf.bfloat16.as_datatype_enum)
+        for node in nodes_in(graph)
+    )
 
 
 def nodes_in(graph: Any) -> list[Any]:
