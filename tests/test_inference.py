@@ -101,6 +101,16 @@ def test_evaluate_traces_once_for_all_partitions(model, monkeypatch):
     assert made.call_count <= 1
 
 
+def test_an_evaluation_does_not_spoil_the_next():
+    model, columns = models.classifier(), models.table(6)
+    x, y = columns["features"], columns["label"]
+    with pytest.raises(tfos.SpecError, match="has shape"):
+        tfos.evaluate(model, {"x": x[:, :5], "y": y}, x="x", y="y")
+    expected = model.evaluate(x, y, verbose=0, return_dict=True)
+    for table in ({"x": x, "y": y}, {"x": x.reshape(6, 2, 3), "y": y[:, None]}):
+        assert tfos.evaluate(model, table, x="x", y="y") == pytest.approx(expected, rel=1e-5)
+
+
 def test_evaluate_weighs_each_outputs_loss_by_rows(tmp_path):
     features = keras.Input((6,))
     model = keras.Model(features, [keras.layers.Dense(1, name=n)(features) for n in "ab"])

@@ -277,6 +277,18 @@ def test_a_layer_on_an_input_adapts_on_its_column_alone(tmp_path, monkeypatch):
     assert sorted(call.args[2:] for call in passes.call_args_list) == [(), ("a",), ("b",)]
 
 
+def test_a_series_is_adapted_with_the_axis_that_the_model_adds(tmp_path):
+    def build():
+        layers = keras.layers.Normalization(name="scale"), keras.layers.GlobalAveragePooling1D()
+        model = keras.Sequential([keras.Input((None, 1)), *layers, keras.layers.Dense(1)])
+        model.compile("sgd", "mse")
+        return model
+
+    table = {"x": np.arange(12.0).reshape(4, 3), "y": np.zeros(4)}
+    model = tfos.fit(build, table, x="x", y="y", adapt=True, run_dir=tmp_path).load_model()
+    assert model.get_layer("scale").get_weights()[0] == pytest.approx([5.5])
+
+
 def test_only_hooks_that_need_every_batch_hold_the_workers_up(tmp_path):
     class Saver(keras.callbacks.ModelCheckpoint):
         pass

@@ -337,6 +337,45 @@ def test_lists_are_padded_to_the_longest_that_preprocess_gave(tmp_path, name):
     np.testing.assert_allclose(model.predict({"history": [[7]]}), expected, 0, 1e-6)
 
 
+class Averaging(keras.Model):
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.words = layers.Embedding(9, 1)
+
+    def call(self, ids):
+        return keras.ops.mean(self.words(ids), 1)
+
+
+@pytest.mark.no_saved_model
+@pytest.mark.parametrize("is_declared", [False, True])
+def test_lists_of_one_length_are_padded_in_any_company(tmp_path, is_declared):
+    def build():
+        model = keras.Sequential([keras.Input((None,), dtype="int64"), Averaging()])
+        (model := model if is_declared else Averaging()).compile("sgd", "mse")
+        return model
+
+    rows = {"ids": [[1], [2, 3, 4]] * 4, "y": [0.0] * 8}
+    model = trained(tmp_path, build, rows, x="ids", fill=None).load_model()
+    expected = getattr(model, "model", model)(np.array([[7, 0, 0]]))
+    for asked in ([[7]], [[7], [7]], [[7], [1] * 5]):
+        found = tfos.predict(tmp_path / "run", {"ids": asked})["prediction"]
+        np.testing.assert_allclose(found[0], expected[0], 0, 1e-6)
+
+
+@pytest.mark.no_saved_model
+def test_preprocess_may_change_its_columns_in_place(tmp_path):
+    def halved(batch):
+        batch["a"] /= 2
+        return batch
+
+    rows = {"a": [2.0, 4.0], "y": [0.0, 0.0]}
+    model = trained(tmp_path, lambda: linear(1), rows, x="a", fill=None, preprocess=halved)
+    expected = model.load_model().model(np.array([[1.0], [2.0]]))
+    for table in (pa.table(rows), own := {"a": np.array(rows["a"])}):
+        np.testing.assert_allclose(model.load_model().predict(table), expected, 0, 1e-6)
+    assert own["a"].tolist() == rows["a"]
+
+
 @pytest.mark.no_saved_model
 @pytest.mark.parametrize(("short", "window"), [([], 1), ([1], 5)])
 def test_padding_is_kept_where_the_first_lists_are_too_short_to_tell(tmp_path, short, window):

@@ -232,11 +232,16 @@ def test_scoring_maps_the_tables_and_keeps_them_from_the_driver(
     np.testing.assert_allclose(served.serve([*map(tf.constant, x)]), expected, 0, 1e-6)
 
 
-def test_a_large_model_that_changes_after_the_call_is_refused(tmp_path, monkeypatch):
+def test_a_large_model_stays_as_it_was_loaded_or_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(mapped, "LARGE_FILE_BYTES", 0)
-    one_table().save(path := tmp_path / "model.keras")
+    (first := one_table()).save(path := tmp_path / "model.keras")
     packed = Loading().pack(path, lambda _: True)
-    assert len(packed.file) < 50_000 and packed.load().layers[0].embeddings.source.values.filename
+    table = (loaded := packed.load()).layers[0].embeddings
+    assert len(packed.file) < 50_000 and table.source.values.filename
+    loaded.save(path)
     one_table(ITEMS + 1).save(path)
+    np.testing.assert_array_equal(table.numpy(), first.layers[0].embeddings)
+    packed = Loading().pack(path, lambda _: True)
+    first.save(path)
     with pytest.raises(tfos.SpecError, match="has changed since"):
         packed.load()

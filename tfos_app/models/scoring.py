@@ -45,7 +45,7 @@ from tfos_app.models.saving.stored_code import read_preprocess
 from tfos_app.models.saving.stored_inputs import StoredInputs
 from tfos_app.models.state import values_of
 from tfos_app.models.steps import own_step
-from tfos_app.models.tensors import tensors
+from tfos_app.models.tensors import spec_of, tensors
 from tfos_app.spec import check_count
 from tfos_app.system.pickling import WithSource
 
@@ -176,7 +176,7 @@ class Scorer:
 
         for rows, part in self._parts(batch, inputs):
             for group in self._calls(part, inputs, outputs_of):
-                yield rows[group], outputs_of(_some(part, group))
+                yield rows[group], outputs_of(_as_they_are(part, group))
 
     def column(
         self,
@@ -233,9 +233,14 @@ class Scorer:
         model, inputs = self.model, Inputs(self.model, self.uses)
         # With the model, which outlives a task: tracing may cost more than a partition's rows.
         steps = vars(model).setdefault("_tfos_test_steps", {})
-        if (traced := steps.get(key := repr(self.uses))) is None:
-            step = own_step(model, "test_step", inputs)
-            traced = steps[key] = tf.function(step, reduce_retracing=True, autograph=False)
+
+        def step(columns: dict[str, Any]) -> None:
+            key = repr((self.uses, {n: spec_of(t) for n, t in columns.items() if t.shape.rank}))
+            traced = steps.get(key) or tf.function(
+                own_step(model, "test_step", inputs), reduce_retracing=True, autograph=False
+            )
+            traced(columns)
+            steps[key] = traced  # only now, as one whose first call failed can make no variable
 
         def outputs_of(part: Batch) -> Any:
             return model.predict_on_batch(inputs.features(self._tensors(part)))
@@ -243,7 +248,7 @@ class Scorer:
         def run(batch: Batch) -> None:
             for _, part in self._parts(batch, inputs):
                 for group in self._calls(part, inputs, outputs_of):
-                    traced(self._tensors(_some(part, group)))
+                    step(self._tensors(_as_they_are(part, group)))
 
         return run
 
@@ -270,7 +275,7 @@ class Scorer:
             part = {name: values[start : start + size] for name, values in batch.items()}
             whole, part = self._prepared(part)
             if len(whole):
-                inputs.check_integers(part := inputs.with_lists(part))
+                inputs.check_integers(part := inputs.with_lists(part, self.stored.pad_to))
                 yield rows[start + whole], part
 
     def _prepared(self, part: Batch) -> tuple[Array, Batch]:
@@ -286,6 +291,8 @@ class Scorer:
             if not (self.request.preprocess and name in part):
                 part[name] = objects.blank(count, kind := stored.columns[name])
                 schema[name] = kind
+        # As in training, it may change them in place.
+        part = {name: v.copy() if isinstance(v, np.ndarray) else v for name, v in part.items()}
         made = objects.applied("preprocess", self.preprocess, part, schema, self.uses.columns)
         if self.request.evaluates:
             made.refuse_gaps()
@@ -371,6 +378,11 @@ def _some(batch: Batch, rows: Array) -> Batch:
     if len(rows) == rows_in(batch):
         return batch
     return {name: settled(values) for name, values in take(batch, rows).items()}
+
+
+def _as_they_are(batch: Batch, rows: Array) -> Batch:
+    """Lists stay lists, which alone are padded, even if these have one length."""
+    return batch if len(rows) == rows_in(batch) else take(batch, rows)
 
 
 def _as_in_training(batch: Batch, trained: Schema) -> tuple[Batch, Schema]:

@@ -171,10 +171,12 @@ def _from_own_column(layer: Any, model: Any, source: BatchSource) -> Iterator[An
     if len(found) != 1:
         return None
     ((name, wanted),) = found
+    (x,) = fitted({name: as_tensor(source.preparation.plain_sample[name])}, found)
+    if len(x.shape) != len(wanted.shape):
+        return None  # the model adds or drops an axis
 
     def given(batch: Batch) -> Any:
-        column = as_tensor(batch[name])
-        (x,) = fitted({name: column}, [(name, wanted)])
+        (x,) = fitted({name: (column := as_tensor(batch[name]))}, found)
         return _without_padding(_first_reached(layer, [layer], x)[1], [column])
 
     return map(given, plain_batches(source.preparation, _ROWS_PER_BATCH, name))

@@ -191,7 +191,7 @@ class PackedModel:
             original = None
             if self.is_thin and self.origin:
                 if not self.is_outline:
-                    original = stack.enter_context(mapped.on_this_host(self.origin))
+                    original = mapped.on_this_host(self.origin)
                 stack.enter_context(mapped.mapping(original))
             model = builder.rebuild(self.file, original) if builder else self._from_config()
         if self.inputs != StoredInputs():

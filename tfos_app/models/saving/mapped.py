@@ -96,14 +96,11 @@ def mapping(original: Path | None) -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def on_this_host(model: StoredModel) -> Iterator[Path]:
-    """Map it inside. One process fetches it, and the others of the host wait for that."""
-    if storage.is_local(model.uri):
-        _require_unchanged(model)
-        yield Path(model.uri)
-        _require_unchanged(model)
-        return
+def on_this_host(model: StoredModel) -> Path:
+    """A copy to map. One process makes it, and the others of the host wait for that.
+
+    A local file is copied too, since Keras saves over a file in place.
+    """
     path = _cache_folder() / f"tfos-{hashlib.sha256(repr(model.files).encode()).hexdigest()[:32]}"
     with path.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -111,7 +108,7 @@ def on_this_host(model: StoredModel) -> Iterator[Path]:
             fetch(model.uri, draft := path.with_suffix(".draft"))
             _require_unchanged(model)
             draft.rename(path)
-    yield path
+    return path
 
 
 def _require_unchanged(model: StoredModel) -> None:

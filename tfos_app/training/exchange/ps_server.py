@@ -13,7 +13,6 @@ from tfos_app.cluster.node.runtime import Runtime
 from tfos_app.cluster.topology import Node, workers_of
 from tfos_app.models.keras_internals import require_attributes
 from tfos_app.models.state import ModelState
-from tfos_app.training.code_digest import is_users
 from tfos_app.training.exchange import ps_placement as placement
 from tfos_app.training.exchange import rpc
 from tfos_app.training.exchange.applying import applier
@@ -109,6 +108,14 @@ def _may_overlap(update: Update) -> bool:
     )
 
 
+def _only_reads(update: Update) -> bool:
+    """Whether it is known to keep none of its gradients as they are."""
+    is_stock = type(update.optimizer) in _ONLY_ADDING and "update_step" not in vars(
+        update.optimizer
+    )
+    return is_stock and not any(getattr(v, "overwrite_with_gradient", 0) for v in update.variables)
+
+
 def _neighbours(runtime: Runtime) -> list[Node]:
     return [each for each in workers_of(runtime.cluster) if may_share(runtime, runtime.node, each)]
 
@@ -120,9 +127,8 @@ def _rows(table: Any, ids: Any) -> list[Any]:
 def _push(part: Update, apply: Callable[[Packed], None], *packed: Any) -> list[Any]:
     graph = tf.compat.v1.get_default_graph()
     before = len(graph.get_operations())
-    # It may keep a gradient in a slot, and the mailbox's next request would then change that slot.
-    may_keep = is_users(type(part.optimizer))
-    apply([tf.raw_ops.DeepCopy(x=each) if may_keep else each for each in packed])
+    # A gradient that ended up in a variable would change with the mailbox's next request.
+    apply([*packed] if _only_reads(part) else [tf.raw_ops.DeepCopy(x=each) for each in packed])
     # The reply also ends the turn. It must wait even for a write that no weight depends on, such as
     # that of Lion's momentum.
     added = graph.get_operations()[before:]
