@@ -337,6 +337,7 @@ def test_lists_are_padded_to_the_longest_that_preprocess_gave(tmp_path, name):
     np.testing.assert_allclose(model.predict({"history": [[7]]}), expected, 0, 1e-6)
 
 
+@keras.saving.register_keras_serializable("tests")
 class Averaging(keras.Model):
     def __init__(self, **options):
         super().__init__(**options)
