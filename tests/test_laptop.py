@@ -135,6 +135,12 @@ def test_a_missing_key_of_a_map_is_none_whatever_the_other_rows():
         assert objects.Given(read({"m": maps[:count]}))["m.colour"][0] is None
 
 
+def test_a_maps_numbers_have_one_type_whether_or_not_a_row_lacks_the_key():
+    maps = pa.array([[("size", 3)], []], pa.map_(pa.string(), pa.int64()))
+    for count in (1, 2):
+        assert str(objects.Given(read({"m": maps[:count]}))["m.size"][0]) == "3.0"
+
+
 def test_a_row_with_a_null_gets_a_null(keras_model):
     rows = [ROWS["features"][0], None]
     assert tfos.predict(keras_model, {"f": rows}, x="f")["prediction"][1] is None

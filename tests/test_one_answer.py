@@ -10,6 +10,7 @@ import zipfile
 
 import keras
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -361,6 +362,51 @@ def test_lists_of_one_length_are_padded_in_any_company(tmp_path, is_declared):
     for asked in ([[7]], [[7], [7]], [[7], [1] * 5]):
         found = tfos.predict(tmp_path / "run", {"ids": asked})["prediction"]
         np.testing.assert_allclose(found[0], expected[0], 0, 1e-6)
+
+
+@pytest.mark.no_saved_model
+def test_nested_lists_are_padded_alike_in_any_company(tmp_path):
+    def build():
+        ids = keras.Input((None, None), dtype="int64")
+        model = keras.Model(ids, keras.ops.mean(layers.Embedding(9, 1)(ids), (1, 2)))
+        model.compile("sgd", "mse")
+        return model
+
+    rows = {"ids": [[[1]], [[2, 3], [4]]] * 4, "y": [0.0] * 8}
+    expected = trained(tmp_path, build, rows, x="ids", fill=None).load_model()(
+        np.array([[[7], [0]]])
+    )
+    for asked in ([[[7]]], [[[7]], [[1, 2, 3]]]):
+        found = tfos.predict(tmp_path / "run", {"ids": asked})["prediction"]
+        np.testing.assert_allclose(found[0], expected[0], 0, 1e-6)
+
+
+@pytest.mark.no_saved_model
+def test_a_null_changes_no_type_that_preprocess_sees(tmp_path):
+    def sizes(batch):
+        digits = np.char.str_len(batch["zip"].astype(str))
+        return batch | {"x": np.column_stack([digits, [len(row) for row in batch["tags"]]])}
+
+    rows = {"zip": [94110, 7], "tags": [["a"], ["a", "b"]], "y": [0.0, 0.0]}
+    call = {"x": "x", "fill": {"zip": 0, "tags": "?"}, "preprocess": sizes}
+    model = trained(tmp_path, linear, rows, **call).load_model()
+    asked = pd.DataFrame({"zip": [94110, None], "tags": [None, None]})
+    expected = model.model(np.array([[5.0, 0], [1, 0]]))
+    np.testing.assert_allclose(model.predict(asked), expected, 0, 1e-6)
+    with pytest.raises(tfos.SpecError, match="now has rounded ones"):
+        model.predict(asked.assign(zip=[2**53 + 1, None]))
+
+
+def test_padding_is_tried_in_preprocess_though_the_first_lists_have_one_length(tmp_path, caplog):
+    def build():
+        model = keras.Sequential([keras.Input((None,), dtype="int64"), Averaging()])
+        model.compile("sgd", "mse")
+        return model
+
+    rows = {"ids": [[1, 2]] * 20 + [[3]], "y": [0.0] * 21}
+    call = {"x": "ids", "fill": None, "shuffle": False}
+    trained(tmp_path, build, rows, **call, preprocess=lambda b: b | {"ids": b["ids"] + 1})
+    assert re.search("no SavedModel.*other values for 'ids'", caplog.text)
 
 
 @pytest.mark.no_saved_model

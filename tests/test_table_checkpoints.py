@@ -240,8 +240,11 @@ def test_a_large_model_stays_as_it_was_loaded_or_is_refused(tmp_path, monkeypatc
     assert len(packed.file) < 50_000 and table.source.values.filename
     loaded.save(path)
     one_table(ITEMS + 1).save(path)
+    Loading().pack(path, lambda _: True).load()
+    assert not table.source.values.filename.exists()
     np.testing.assert_array_equal(table.numpy(), first.layers[0].embeddings)
-    packed = Loading().pack(path, lambda _: True)
     first.save(path)
+    packed = Loading().pack(path, lambda _: True)
+    one_table(ITEMS + 2).save(path)
     with pytest.raises(tfos.SpecError, match="has changed since"):
         packed.load()

@@ -8,6 +8,7 @@ import datetime
 import decimal
 import math
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tfos_app.data import integers
-from tfos_app.data.columns import Unfit, Values, settled
+from tfos_app.data.columns import ColumnType, Unfit, Values, settled
 from tfos_app.data.formats import vectors
 from tfos_app.data.formats.arrow import leaf_type, nest, unnest
 from tfos_app.errors import SpecError
@@ -78,6 +79,26 @@ def in_unit_of(name: str, values: pa.Array, trained: pa.DataType) -> pa.Array | 
         return nest(levels, days)
     problem = f"column {name!r} held dates in training, and now has times. Cast it to a date."
     return Unfit(problem, len(values))
+
+
+def as_trained(name: str, values: pa.Array, trained: ColumnType) -> pa.Array | Unfit:
+    """Undoes what nulls do to a few rows: lists lose their type, and pandas makes floats of ids."""
+    if values.type == pa.null() and not trained.is_sparse:
+        return pa.nulls(
+            len(values), reduce(lambda kind, _: pa.list_(kind), trained.shape, pa.null())
+        )
+    if not (pa.types.is_floating(values.type) and "int" in trained.dtype):
+        return values
+    numbers = values.to_numpy(zero_copy_only=False)
+    there = numbers[~(gaps := np.isnan(numbers))]
+    if (there != np.rint(there)).any():
+        return values
+    if (np.abs(there) >= integers.EXACT_IN_A_DOUBLE).any():
+        problem = f"column {name!r} held whole numbers in training, and now has rounded ones."
+        return Unfit(f"{problem} In pandas, read it with dtype='Int64'.", len(values))
+    whole = np.where(gaps, 0, numbers).astype(np.int64)
+    fits = integers.holds(trained.dtype, integers.bounds_of(whole) or (0, 0))
+    return pa.array(whole.astype(trained.dtype) if fits else whole, mask=gaps)
 
 
 def fill_value(name: str, value: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import datetime
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
@@ -74,7 +74,9 @@ class Given(dict[str, Any]):
             kind = self._schema.get(values) or type_of(self._batch[values])
             if (kind.is_text or kind.shape[1:]) and all(item is None for item in found):
                 return np.array(found, object)  # as beside a row that has the key
-            return _for_python(from_python(name, found), None)
+            # In the form of a column with nulls, even if these rows all have the key.
+            kind = replace(kind, shape=kind.shape[1:], has_nulls=True)
+            return _for_python(as_arrow(from_python(name, found)), kind)
         raise _NoColumn(self.unfit.get(name) or missing_column(str(name), list(self)))
 
 

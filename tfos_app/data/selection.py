@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow.types import is_map
 
-from tfos_app.data.arrow_columns import column_of, fill_value, in_unit_of
+from tfos_app.data.arrow_columns import as_trained, column_of, fill_value, in_unit_of
 from tfos_app.data.columns import (
     Batch,
     ColumnType,
@@ -42,6 +42,8 @@ class Selection:
     """Whether nulls and unfit columns are left for `preprocess` to judge."""
     times: Mapping[str, pa.DataType] = field(default_factory=dict)
     """The types that the source's dates and timestamps had when the model was trained."""
+    trained: Schema = field(default_factory=dict)
+    """Its columns as they were then."""
 
     def sources_in(self, present: Sequence[str]) -> list[str]:
         """The source's own columns that these come from."""
@@ -56,6 +58,9 @@ class Selection:
         for name, kind in self.times.items():
             if isinstance(found.get(name), pa.Array):
                 found[name] = in_unit_of(name, found[name], kind)
+        for name, own in () if is_record else self.trained.items():
+            if isinstance(found.get(name), pa.Array):
+                found[name] = as_trained(name, found[name], own)
         return {
             name: column_of(name, values, self.fill.get(name), is_record)
             if isinstance(values, pa.Array)

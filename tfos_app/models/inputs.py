@@ -121,12 +121,12 @@ class Inputs:
     def with_lists(self, batch: Batch, padded: Iterable[str] = ()) -> Batch:
         """With those columns as lists, though these rows may have one length.
 
-        `padded` names them for a model that declares no Input.
+        `padded` names more of them, such as those of a model that declares no Input.
         """
         kinds = {name: type_of(batch[name]) for name in self.variable}
         lists = {n: self.list_type(n, kind) for n, kind in kinds.items() if not kind.is_sparse}
-        for name in () if self._declared else filter(batch.__contains__, padded):
-            lists[name] = as_lists(type_of(batch[name]))
+        for name in filter(batch.__contains__, padded):
+            lists.setdefault(name, as_lists(type_of(batch[name])))
         return batch | {name: conformed(batch[name], kind) for name, kind in lists.items()}
 
     def features(self, columns: Mapping[str, Any]) -> Any:

@@ -11,7 +11,6 @@ from typing import Any
 import keras
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import tensorflow as tf
 
 from tfos_app.data import objects
@@ -32,7 +31,7 @@ from tfos_app.data.columns import (
     take,
     type_of,
 )
-from tfos_app.data.formats.arrow import is_list
+from tfos_app.data.formats.arrow import is_list, unnest
 from tfos_app.data.selection import Selection, problem_with
 from tfos_app.errors import SpecError
 from tfos_app.models.columns import BatchFunction, Columns, ColumnUses, check_order, names_in
@@ -92,14 +91,19 @@ class Request:
         )
         check_order("y", _in_order(stored.y), _in_order(uses.y))
         renamed = {} if stored.x in (None, x) else off_gpu(_renamed, packed.outline, x)
+
+        def now_named(by_name: Mapping[str, Any]) -> dict[str, Any]:
+            # A column that takes another's place has that one's facts, and not its own.
+            own = {name: value for name, value in by_name.items() if name not in renamed}
+            return own | {new: by_name[old] for old, new in renamed.items() if old in by_name}
+
         if function:
             selection = self._for_preprocess(stored, uses)
         else:
-            fill = {renamed.get(name, name): value for name, value in stored.fill.items()}
-            selection = Selection(uses.columns, fill=fill, is_lenient=True)
+            selection = Selection(uses.columns, fill=now_named(stored.fill), is_lenient=True)
         times = Selection(optional=(*stored.columns,)).times_in(stored.source_types)
-        selection = replace(selection, times={renamed.get(n, n): t for n, t in times.items()})
-        pad_to = {renamed.get(name, name): length for name, length in stored.pad_to.items()}
+        selection = replace(selection, times=now_named(times), trained=now_named(stored.columns))
+        pad_to = now_named(stored.pad_to)
         return Scorer(packed, self, uses, function, size, selection, replace(stored, pad_to=pad_to))
 
     def _for_preprocess(self, stored: StoredInputs, uses: ColumnUses) -> Selection:
@@ -311,7 +315,7 @@ class Scorer:
         most = np.full(count, count * _MOST_BATCH_BYTES // max(1, dense))
         # A loss may count the padding, so there lists stay beside their neighbours.
         for lengths in () if self.request.evaluates else self._lengths(part, inputs):
-            most = np.minimum(most, _MOST_BATCH_TOKENS // np.maximum(1, lengths, dtype=int))
+            most = np.minimum(most, _MOST_BATCH_TOKENS // lengths)
         for group in groups:
             longest_first = group[np.argsort(most[group], kind="stable")]
             while len(longest_first):
@@ -319,12 +323,16 @@ class Scorer:
                 yield np.sort(rows)
 
     def _lengths(self, part: Batch, inputs: Inputs) -> list[Array]:
-        """For each column of lists that is padded, the least length that each row will have."""
-        return [
-            np.maximum(pc.list_value_length(part[name]).to_numpy(), self.stored.pad_to.get(name, 1))
-            for name in inputs.padded
-            if isinstance(part[name], pa.Array) and is_list(part[name].type)
-        ]
+        """For each depth of each column that is padded, the least length that a row will have."""
+        found = []
+        for name in inputs.padded:
+            if isinstance(lists := part[name], pa.Array) and is_list(lists.type):
+                row_of, least = np.arange(len(lists)), self.stored.pad_to.get(name, 1)
+                for level in unnest(lists)[0]:
+                    found.append(np.full(len(lists), least))
+                    np.maximum.at(found[-1], row_of, lengths := level.fill_null(0).to_numpy())
+                    row_of, least = np.repeat(row_of, lengths), 1
+        return found
 
     def _groups(
         self, part: Batch, inputs: Inputs, outputs_of: Callable[[Batch], Any]
@@ -339,8 +347,8 @@ class Scorer:
             return groups
         # The shortest rows show it best.
         for group in groups[: min(2, len(groups) - 1)]:
-            beside = np.append(group[:_SAMPLE_ROWS], groups[-1][0])
-            alone, padded = (outputs_of(take(part, rows)) for rows in (beside[:-1], beside))
+            beside = np.append(short := group[:_SAMPLE_ROWS], np.unique(np.argmax(lengths, 1)))
+            alone, padded = (outputs_of(take(part, rows)) for rows in (short, beside))
             if not are_alike(alone, keras.tree.map_structure(self._part_like, padded, alone)):
                 return groups
         return every

@@ -5,13 +5,13 @@ A thin copy of the file has, in place of each such array, a note of where it lie
 
 import contextlib
 import fcntl
-import hashlib
 import io
 import os
 import tempfile
 import zipfile
 from collections.abc import Iterator
 from functools import cache, partial
+from hashlib import sha256
 from pathlib import Path
 from typing import IO, Any
 
@@ -101,10 +101,16 @@ def on_this_host(model: StoredModel) -> Path:
 
     A local file is copied too, since Keras saves over a file in place.
     """
-    path = _cache_folder() / f"tfos-{hashlib.sha256(repr(model.files).encode()).hexdigest()[:32]}"
-    with path.with_suffix(".lock").open("w") as lock:
+    place, state = (
+        sha256(repr(each).encode()).hexdigest()[:16] for each in (model.uri, model.files)
+    )
+    path = _cache_folder() / f"tfos-{place}-{state}"
+    with path.with_name(f"tfos-{place}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not path.exists():
+            _require_unchanged(model)
+            for older in path.parent.glob(f"tfos-{place}-*"):
+                older.unlink()  # whoever has mapped it keeps it
             fetch(model.uri, draft := path.with_suffix(".draft"))
             _require_unchanged(model)
             draft.rename(path)
