@@ -80,6 +80,12 @@ def replacing(output_of: Callable[[str, Sequence[Any], Any], Any]) -> Iterator[N
         op_callbacks.remove_op_callback(callback)
 
 
+def nodes_in(graph: Any) -> list[Any]:
+    """With those of its calls, branches and loops."""
+    whole = graph.as_graph_def()
+    return [*whole.node, *(node for inner in whole.library.function for node in inner.node_def)]
+
+
 def called_graphs(op: Any) -> Iterator[Any]:
     """The bodies of a call, a branch or a loop."""
     for attribute in op.node_def.attr.values():

@@ -28,6 +28,7 @@ from tfos_app.models.inputs import LONGEST, Inputs
 from tfos_app.models.saving.export import for_any_host
 from tfos_app.models.saving.stored_inputs import IN_SAVED_MODEL, LENGTHS, StoredInputs
 from tfos_app.models.tensors import as_tensor, dense, is_ragged, rows_of
+from tfos_app.models.tf_internals import nodes_in
 
 EXAMPLES = "examples"
 NULL_TEXT = "\0"
@@ -201,9 +202,7 @@ class Serving:
         except Exception as error:
             last = (str(error).strip().splitlines() or [""])[-1].strip(" .")
             raise NotTraceable(f"on tensors it raises {type(error).__name__}: {last}") from error
-        graph = traced.graph.as_graph_def()
-        nodes = [*graph.node, *(n for inner in graph.library.function for n in inner.node_def)]
-        if _PYTHON_OPS.intersection(node.op for node in nodes):
+        if _PYTHON_OPS.intersection(node.op for node in nodes_in(traced.graph)):
             raise NotTraceable("it calls back into Python, which a server does not have")
         for name, values in expected.items():
             ours, theirs = (dense(each).numpy() for each in (found[name], as_tensor(values)))

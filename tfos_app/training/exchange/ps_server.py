@@ -13,12 +13,12 @@ from tfos_app.cluster.node.runtime import Runtime
 from tfos_app.cluster.topology import Node, workers_of
 from tfos_app.models.keras_internals import require_attributes
 from tfos_app.models.state import ModelState
+from tfos_app.models.tf_internals import nodes_in
 from tfos_app.training.exchange import ps_placement as placement
 from tfos_app.training.exchange import rpc
 from tfos_app.training.exchange.applying import applier
 from tfos_app.training.exchange.mailbox import Address, Mailbox
 from tfos_app.training.exchange.shared_memory import may_share
-from tfos_app.training.step.loop import nodes_in
 from tfos_app.training.step.updates import Packed, Update, in_buckets
 
 _MAILBOXES_PER_WORKER = 2

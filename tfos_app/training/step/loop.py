@@ -20,7 +20,7 @@ from tfos_app.errors import SpecError
 from tfos_app.models.embeddings.hollow import hollow_among, setting
 from tfos_app.models.embeddings.lookup import FETCH_LATE
 from tfos_app.models.tensors import signature, slicer, tensors
-from tfos_app.models.tf_internals import keeping_loops_whole
+from tfos_app.models.tf_internals import keeping_loops_whole, nodes_in
 from tfos_app.training.step.fetching import Columns, Fetched, RowExchange, refresh
 from tfos_app.training.step.split import POSITION, Peers, Plan, Split
 from tfos_app.training.step.tracing import Handler, Step
@@ -192,12 +192,6 @@ def gains_from_onednn(graph: Any) -> bool:
         or (node.op == "MatMul" and node.attr["T"].type == tf.bfloat16.as_datatype_enum)
         for node in nodes_in(graph)
     )
-
-
-def nodes_in(graph: Any) -> list[Any]:
-    """With those of its calls, branches and loops."""
-    whole = graph.as_graph_def()
-    return [*whole.node, *(node for inner in whole.library.function for node in inner.node_def)]
 
 
 def _needs_usual_executor(function: Any) -> bool:
