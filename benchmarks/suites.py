@@ -175,7 +175,8 @@ FEEDING = Suite(
         Contender("tf-data", "JPEG files, tf.data", "jpeg:tf_data", 6, needs=JPEG),
         Contender("jpeg", "JPEG files, tfos-app", "jpeg:ours", 6, needs=JPEG),
         peer("their-feed", "tensorflowonspark's feed alone", f"{FEED}:feed_alone", 1),
-        Contender("feed", "tfos-app's feed alone", "ours:feed_alone"),
+        Contender("feed", "tfos-app's feed alone", "first_pass:ours"),
+        Contender("shuffle", "Spark's shuffle alone", "first_pass:shuffle_alone"),
     ),
     figures=(ROWS, CALL_TIME, FIRST_PASS),
     ratios=(
@@ -187,6 +188,8 @@ FEEDING = Suite(
         Ratio(CALL_TIME, "many-partitions", "few-partitions"),
         Ratio(ROWS, "jpeg", "tf-data", 0.9, title="JPEG / tf.data"),
         Ratio(FIRST_PASS, "feed", "their-feed", 15, title="First pass / tensorflowonspark"),
+        Ratio(FIRST_PASS, "shuffle", "their-feed"),
+        Ratio(FIRST_PASS, "feed", "shuffle"),
     ),
 )
 

@@ -12,7 +12,6 @@ from pyspark.sql import SparkSession
 
 import tfos_app as tfos
 from benchmarks import workload
-from benchmarks.contenders.frames import SPAN_S, seconds_of
 from benchmarks.namespaces import on_two_hosts
 from benchmarks.spark import session
 from benchmarks.trial import BATCH_SIZE, COPIES, ROOT, WORKERS, Job, Outcome, good_enough
@@ -82,31 +81,6 @@ def submitted(job: Job) -> Outcome:
     )
     accuracy = workload.accuracy(tfos.load_model(model), job.data)
     return good_enough(Outcome(accuracy=accuracy, call_s=seconds))
-
-
-def feed_alone(job: Job) -> Outcome:
-    """What the rows add to a call whose nodes only count them."""
-    images, labels = workload.read_mnist(job.data)
-    rows = [(image.tobytes(), int(label)) for image, label in zip(images, labels, strict=True)]
-
-    # Made here, so that the nodes need not import this module, and with it Keras.
-    def count_rows(ctx: tfos.Context) -> int:
-        return sum(len(batch["label"]) for batch in ctx.batches(10_000))
-
-    def call(frame: Any, expected: int) -> None:
-        cluster, folder = tfos.Cluster(WORKERS), job.scratch / "run"
-        counts = tfos.run(count_rows, frame, cluster=cluster, run_dir=folder).values
-        if sum(counts.values()) != expected:
-            raise RuntimeError(f"the workers got {counts} of {expected} rows")
-
-    with session(MASTER) as spark:
-        rdd = spark.sparkContext.parallelize(rows, WORKERS)
-        # A cache alone would leave the rows inside each task that the driver sends.
-        frame = spark.createDataFrame(rdd, "image binary, label int").localCheckpoint()
-        call(frame, len(rows))
-        whole_s = seconds_of(partial(call, frame, len(rows)), SPAN_S)
-        idle = partial(tfos.run, id, cluster=tfos.Cluster(WORKERS), run_dir=job.scratch / "run")
-        return Outcome(rates={"first pass": len(rows) / (whole_s - seconds_of(idle, SPAN_S))})
 
 
 def read(spark: SparkSession, folder: Path) -> Any:

@@ -19,6 +19,7 @@ from tfos_app.data.integers import EXACT_IN_A_DOUBLE
 _CACHE_SIZED_VALUES = 1 << 15
 _FEISTEL_ROUNDS = 6
 _SAMPLE_TEXTS = 256
+_HASHER = hashlib.blake2b(digest_size=8)
 
 
 def row_keys(batch: Batch) -> Array:
@@ -114,8 +115,8 @@ def _words(values: Array) -> Array:
 def _text_words(texts: list[str | bytes]) -> Array:
     """A column of categories has few different values, and each is hashed once."""
     if 2 * len(set(sample := texts[:_SAMPLE_TEXTS])) > len(sample):
-        return np.fromiter(map(_digest, texts), np.uint64, len(texts))
-    return np.fromiter(map(cache(_digest), texts), np.uint64, len(texts))
+        return np.frombuffer(b"".join(map(_hashed, texts)), "<u8")
+    return np.frombuffer(b"".join(map(cache(_hashed), texts)), "<u8")
 
 
 def _is_huge(values: Array) -> bool:
@@ -123,8 +124,13 @@ def _is_huge(values: Array) -> bool:
 
 
 def _digest(value: str | bytes) -> int:
-    data = value.encode() if isinstance(value, str) else value
-    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little")
+    return int.from_bytes(_hashed(value), "little")
+
+
+def _hashed(value: str | bytes) -> bytes:
+    hasher = _HASHER.copy()  # which is quicker than making one
+    hasher.update(value.encode() if isinstance(value, str) else value)
+    return hasher.digest()
 
 
 @lru_cache(maxsize=64)

@@ -26,7 +26,8 @@ PIECE_SHIFT = 33
 # An early wave has only some splits, and so perhaps only some labels. It trains on this small a
 # part of their rows, so that the last wave is still a fair sample of all.
 ONE_ROW_IN = 8
-_CHUNK_BYTES = 1 << 20
+# From half a region on, Java's collector handles an array apart, and at a high cost.
+_CHUNK_BYTES = 896 << 10
 
 
 @dataclass(frozen=True)
@@ -120,11 +121,10 @@ class Partitioner:
         if wave != last_wave:
             is_early = scramble(rows.origins.astype(np.uint64)) % np.uint64(ONE_ROW_IN) == 0
             groups += self.workers * is_early
-        for group, part in grouped(rows, groups):
+        for group, indices in grouped(groups):
             is_early, rank = divmod(group, self.workers)
-            yield from chunks(
-                rank, RowChunk(self.dataset, wave if is_early else last_wave, False, part)
-            )
+            whole = RowChunk(self.dataset, wave if is_early else last_wave, False, rows)
+            yield from chunks(rank, whole, indices)
 
 
 def with_origins(piece: int, batches: Iterable[Batch]) -> Iterator[tuple[Batch, Array]]:
@@ -133,14 +133,14 @@ def with_origins(piece: int, batches: Iterable[Batch]) -> Iterator[tuple[Batch, 
         yield batch, np.arange(first, first := first + rows_in(batch))
 
 
-def grouped(rows: Rows, groups: Array) -> Iterator[tuple[int, Rows]]:
-    """`groups` has a small number for each row."""
-    order, counts = np.argsort(groups, kind="stable"), np.bincount(groups)
-    for group, indices in enumerate(np.split(order, np.cumsum(counts[:-1]))):
-        if len(indices):
-            yield group, rows if len(indices) == len(rows) else rows.take(indices)
+def grouped(groups: Array) -> Iterator[tuple[int, Array]]:
+    """`groups` has a small number for each row. Gives each number with the indices that have it."""
+    # NumPy sorts numbers of up to 16 bits in linear time.
+    order = np.argsort(groups.astype(np.min_scalar_type(groups.max(initial=0))), kind="stable")
+    parts = np.split(order, np.cumsum(np.bincount(groups)[:-1]))
+    return ((group, indices) for group, indices in enumerate(parts) if len(indices))
 
 
-def chunks(position: int, whole: RowChunk) -> Iterator[Delivery]:
-    for piece in whole.rows.pieces(_CHUNK_BYTES):
+def chunks(position: int, whole: RowChunk, indices: Array | None = None) -> Iterator[Delivery]:
+    for piece in whole.rows.pieces(_CHUNK_BYTES, indices):
         yield position, RowChunk(whole.dataset, whole.wave, whole.is_placed, piece)

@@ -120,7 +120,7 @@ class Shuffler:
         """For rows that another number of workers has held. They keep their places."""
         plan, lanes = replace(plan, copy_to=None), plan.lanes_at(self._position)
         for rows in placed:
-            self._to_owners(plan, 0, rows)
+            self._to_owners(plan, 0, rows, np.arange(len(rows)))
         self._meet(plan, 0, "dealt", None)
         geometry = replace(dataset.geometry, lanes=lanes.count)
         writer = PageWriter(self._cache, stored_as := f"{plan.dataset}-{self._attempt}")
@@ -146,17 +146,23 @@ class Shuffler:
         """Returns the `order_sum` of this worker's rows."""
         first, total, in_source = sum(counts[: self._position]), 0, _positions(summary)
         ranks = _Permuted(first, sum(counts), ("places", plan.seed, wave))
-        for rows in self._take_sorter(plan.dataset, wave, False).sorted():
-            places = in_source(rows.origins) if plan.seed is None else start + ranks.take(len(rows))
-            total += order_sum(rows.keys, places)
-            self._to_owners(plan, wave, rows.with_keys(places))
+        for rows, order in self._take_sorter(plan.dataset, wave, False).rounds():
+            places = np.zeros(len(rows), np.int64)
+            places[order] = (
+                in_source(rows.origins[order])
+                if plan.seed is None
+                else start + ranks.take(len(order))
+            )
+            total += order_sum(rows.keys[order], places[order])
+            self._to_owners(plan, wave, rows.with_keys(places), order)
+            del rows  # before the next round is made
         return total
 
-    def _to_owners(self, plan: Partitioner, wave: int, placed: Rows) -> None:
-        owners = plan.lanes_at(self._position).owners(placed.keys.view(np.int64))
-        copy = [(plan.copy_to, placed)] if plan.copy_to else []
-        for position, part in [*grouped(placed, owners), *copy]:
-            for delivery in chunks(position, RowChunk(plan.dataset, wave, True, part)):
+    def _to_owners(self, plan: Partitioner, wave: int, placed: Rows, indices: Array) -> None:
+        owners = plan.lanes_at(self._position).owners(placed.keys.view(np.int64)[indices])
+        parts = [(position, indices[own]) for position, own in grouped(owners)]
+        for position, chosen in [*parts, *([(plan.copy_to, indices)] if plan.copy_to else [])]:
+            for delivery in chunks(position, RowChunk(plan.dataset, wave, True, placed), chosen):
                 self._deliver(*delivery)
 
     def _store(self, sorter: Sorter, writer: PageWriter, lanes: Lanes, geometry: Geometry) -> None:
