@@ -77,6 +77,21 @@ def test_more_nodes_than_slots_share_uneven_partitions_evenly(sc, tmp_path):
 
 
 @pytest.mark.full
+def test_a_worker_that_has_returned_gets_no_share_of_later_epochs(sc, tmp_path, caplog):
+    def program(folder, ctx):
+        if ctx.job_name == "worker":
+            return recording(folder, ctx)
+        return ctx.get_data_feed().next_batch(1)
+
+    cluster = TFCluster.run(sc, program, tmp_path, 2, 0, input_mode=SPARK, master_node="chief")
+    cluster.train(sc.range(10), 3)
+    cluster.shutdown()
+    (rows,) = recorded(tmp_path)
+    assert sorted(rows[5:]) == sorted([*range(10)] * 2)
+    assert caplog.text.count("chief:0 stopped taking rows") == 1
+
+
+@pytest.mark.full
 def test_too_few_results_are_an_error(sc):
     def forgetful(args, ctx):
         feed = ctx.get_data_feed(False)
@@ -140,8 +155,17 @@ def test_terminate_ends_a_stream_and_any_number_of_epochs(sc, tmp_path):
         ssc.start()
         cluster.shutdown(ssc)
 
+    def failing(spark):
+        ssc = StreamingContext(spark.sparkContext, 1)
+        cluster = TFCluster.run(spark.sparkContext, brief, None, 1, 0, input_mode=SPARK)
+        cluster.train(ssc.queueStream([[7, 8]]))
+        ssc.start()
+        with pytest.raises(Exception, match="'int' object"):
+            cluster.shutdown(ssc)
+
     with Driver(tmp_path / "driver", "local[1]") as driver:
-        driver.call(stream)
+        driver.call(failing)
+        driver.call(stream)  # which Spark refuses while another is running
     assert json.loads((tmp_path / "batch").read_text()) == {"first": [7, 9], "second": [8, 10]}
 
 
@@ -223,8 +247,10 @@ def test_roles_tensorboard_and_nodes_that_never_return(sc, tmp_path):
 
 
 @pytest.mark.full
-def test_parallel_instances_in_waves_see_broadcasts_and_added_files(sc, tmp_path):
+def test_parallel_instances_in_waves_have_sparks_shared_variables_and_files(sc, tmp_path):
     def instance(args, ctx):
+        assert ctx.absolute_path("out") == f"file://{here}/out"
+        count.add(1 + ctx.worker_num)
         (tmp_path / f"rows-{ctx.worker_num}").write_text(
             json.dumps([ctx.num_workers, "TF_CONFIG" in os.environ, shared.value, added()])
         )
@@ -232,11 +258,12 @@ def test_parallel_instances_in_waves_see_broadcasts_and_added_files(sc, tmp_path
     def added():
         return Path(SparkFiles.get("added.txt")).read_text()
 
-    shared = sc.broadcast("broadcast")
+    shared, count, here = sc.broadcast("broadcast"), sc.accumulator(10), os.getcwd()
     (tmp_path / "added.txt").write_text("file")
     sc.addFile(str(tmp_path / "added.txt"))
     assert TFParallel.run(sc, instance, None, 3, use_barrier=False) is None
     assert recorded(tmp_path) == [[3, False, "broadcast", "file"]] * 3
+    assert count.value == 16
 
 
 @pytest.mark.full

@@ -5,7 +5,6 @@ import logging
 import os
 import secrets
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 from pyspark import RDD, SparkContext
@@ -131,14 +130,24 @@ class TFCluster:
             JobFailed: A node failed, or `timeout` passed.
         """
         with self._board:
-            while ssc is not None and not ssc.awaitTerminationOrTimeout(_STREAM_POLL_S):
-                if self._live.wants_to_stop(self._streamed):
-                    ssc.stop(stopSparkContext=False, stopGraceFully=True)
+            if ssc is not None:
+                self._await_stream(ssc)
             self._live.finish(timeout if timeout > 0 else None)
 
     def tensorboard_url(self) -> str | None:
         """Returns TensorBoard's address, or None if `run` did not start it."""
         return self._board_url
+
+    def _await_stream(self, ssc: Any) -> None:
+        try:
+            while not ssc.awaitTerminationOrTimeout(_STREAM_POLL_S):
+                if self._live.wants_to_stop(self._streamed):
+                    ssc.stop(stopSparkContext=False, stopGraceFully=True)
+        except BaseException:
+            # Or it would go on taking input that no worker gets.
+            self._live.cancel()
+            ssc.stop(stopSparkContext=False)
+            raise
 
     def _check_feed(self, method: str, data: Any, feed_timeout: float, qname: str) -> None:
         if self.input_mode != InputMode.SPARK:
@@ -229,8 +238,8 @@ def run(
         timeouts=Timeouts(startup_s=reservation_timeout),
     )
     inputs = tuple(queues) if input_mode == InputMode.SPARK else ()
-    program = Program(map_fun, tf_args, default_fs(sc), os.getcwd(), inputs, master_node)
-    program = replace(program, keeps_socket=not release_port)
+    places = default_fs(sc), os.getcwd()
+    program = Program(map_fun, tf_args, *places, inputs, master_node, keeps_socket=not release_port)
     with contextlib.ExitStack() as stack:
         board = None
         if tensorboard:

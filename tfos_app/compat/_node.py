@@ -24,6 +24,7 @@ from tfos_app.compat._feed.server import FeedServer
 from tfos_app.compat.TFNode import TFNodeContext, _Manager
 from tfos_app.errors import StorageError
 from tfos_app.filesystem import plugin
+from tfos_app.spark import internals
 from tfos_app.system import network
 
 # How long these may go on once the workers are done. They often never return.
@@ -45,7 +46,8 @@ class Program:
     keeps_socket: bool = False
 
 
-def run_program(program: Program, access: Access, runtime: Runtime) -> None:
+def run_program(program: Program, access: Access, runtime: Runtime) -> dict[int, Any]:
+    """Returns what the program has added to Spark's accumulators."""
     secret.known[access.registry[1]] = access.secret
     server = FeedServer(runtime, access, program.queues)
     context = _context(program, runtime, server)
@@ -54,11 +56,11 @@ def run_program(program: Program, access: Access, runtime: Runtime) -> None:
     SparkFiles._root_directory, SparkFiles._is_running_on_worker = os.environ[SPARK_FILES], True
     if isinstance(program.args, list):
         sys.argv = program.args
-    host, _, port = runtime.endpoints[runtime.node].rpartition(":")
+    host, port = runtime.address_of(runtime.node)
     place = {name: getattr(context, name) for name in ("executor_id", "job_name", "task_index")}
     if program.keeps_socket:
-        context.tmp_socket = network.share(*runtime.address_of(runtime.node))
-    server.open(place | {"host": host, "port": int(port)})
+        context.tmp_socket = network.share(host, port)
+    server.open(place | {"host": host, "port": port})
     if runtime.node.role in _AFTER_THE_WORKERS_S:
         threading.Thread(target=_yield_to_the_end, args=(runtime,), daemon=True).start()
     try:
@@ -71,6 +73,7 @@ def run_program(program: Program, access: Access, runtime: Runtime) -> None:
             error.add_note(advice)
         raise
     server.terminate("returned before this partition had its results")
+    return internals.accumulator_updates()
 
 
 def _keras_advice(error: Exception) -> str | None:
@@ -84,14 +87,16 @@ def _keras_advice(error: Exception) -> str | None:
     return (
         "If this program was written for Keras 2, it needs tf_keras, and must use it as tf.keras. "
         "`tfos submit --compat` selects that, and on YARN brings it along. Otherwise install "
-        "'tfos-app[compat]' on every host, and set spark.executorEnv.TF_USE_LEGACY_KERAS=1."
+        "'tfos-app[compat]' on every host, and set spark.executorEnv.TF_USE_LEGACY_KERAS=1. The "
+        "driver needs both too, if the program imports Keras outside map_fun."
     )
 
 
 def _context(program: Program, runtime: Runtime, server: FeedServer) -> TFNodeContext:
+    places = (program.default_fs, program.working_dir)
     if program.instances:
         first, count = program.instances
-        context = TFNodeContext(first + runtime.node.index, defaultFS=program.default_fs)
+        context = TFNodeContext(first + runtime.node.index, "", 0, {}, *places)
         context.num_workers = count
         return context
 
@@ -105,7 +110,6 @@ def _context(program: Program, runtime: Runtime, server: FeedServer) -> TFNodeCo
     for node in nodes:
         spec.setdefault(job_name(node), []).append(runtime.endpoints[node])
     own = runtime.node
-    places = (program.default_fs, program.working_dir)
     return TFNodeContext(
         nodes.index(own), job_name(own), own.index, spec, *places, _Manager(server)
     )

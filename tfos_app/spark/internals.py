@@ -163,6 +163,21 @@ def _connect_sources(plan: Any) -> list[str]:
     return found
 
 
+def accumulator_updates() -> dict[int, Any]:
+    """By their ids, what this process has added to those that it unpickled."""
+    from pyspark.accumulators import _accumulatorRegistry
+
+    return {number: each._value for number, each in _accumulatorRegistry.items()}
+
+
+def add_to_accumulators(updates: dict[int, Any]) -> None:
+    """On the driver, as Spark does at the end of a task."""
+    from pyspark.accumulators import _accumulatorRegistry
+
+    for number, update in updates.items():
+        _accumulatorRegistry[number].add(update)
+
+
 def param(name: str, doc: str, converter: Callable[[Any], Any] | None = None) -> "Param[Any]":
     """A Param to declare in the class of a Spark ML stage."""
     from pyspark.ml.param import Param, Params

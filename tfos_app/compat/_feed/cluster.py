@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import itertools
+import logging
 import threading
 import time
 import uuid
@@ -25,13 +26,14 @@ from tfos_app.compat._feed.secret import make_secret
 from tfos_app.compat._feed.tasks import Feeder
 from tfos_app.errors import JobFailed, RootCause, TfosError
 from tfos_app.runs.folder import RunFolder
-from tfos_app.spark import session
+from tfos_app.spark import internals, session
 from tfos_app.spec import Cluster
 from tfos_app.system import network
 
 _POLL_S = 0.05
 # How long the controller gets to name the cause, once a node is gone.
 _DIAGNOSIS_S = 20
+_logger = logging.getLogger("tfos_app")
 
 
 class LiveCluster:
@@ -77,10 +79,11 @@ class LiveCluster:
 
     def feed(self, rows: RDD[Any], queue: str, timeout_s: float) -> bool:
         """One pass, until the workers have taken it. Whether any of them wants more."""
-        feed = partial(self._feeder(queue).feed, next(self._passes))
         with self._cancelling_on_error():
-            if not self.is_running():
+            takers = self._still_taking(self._statuses(queue)) if self.is_running() else []
+            if not takers:
                 return False
+            feed = partial(Feeder(self._access, takers, queue).feed, next(self._passes))
             self._context.addJobTag(self._tag)
             try:
                 session.collect(rows.mapPartitionsWithIndex(feed))
@@ -89,11 +92,19 @@ class LiveCluster:
                     raise
             finally:
                 self._context.removeJobTag(self._tag)
-            return not all(status.terminated for status in self._drained(queue, timeout_s))
+            left = self._still_taking(self._drained(queue, timeout_s))
+        if left and (ended := [node.name for node in takers if node not in left]):
+            _logger.warning(
+                "%s stopped taking rows, and what was left of its share of this epoch is dropped. "
+                "Later rows all go to the other workers.",
+                ", ".join(ended),
+            )
+        return bool(left)
 
     def score(self, rows: RDD[Any], queue: str, timeout_s: float) -> RDD[Any]:
         self.is_running()
-        return rows.mapPartitionsWithIndex(partial(self._feeder(queue).score, timeout_s))
+        feeder = Feeder(self._access, self._workers, queue)
+        return rows.mapPartitionsWithIndex(partial(feeder.score, timeout_s))
 
     def wants_to_stop(self, queues: Iterable[str]) -> bool:
         statuses = (status for queue in queues for status in self._statuses(queue))
@@ -120,7 +131,8 @@ class LiveCluster:
 
     def _run(self, job: Job) -> None:
         try:
-            run_job(job, self._launcher)
+            for updates in filter(None, run_job(job, self._launcher).values.values()):
+                internals.add_to_accumulators(updates)
         except BaseException as error:
             self._error = error
         self._ended.set()
@@ -137,8 +149,9 @@ class LiveCluster:
         workers = (node for node in self._registry.nodes.values() if node.rank is not None)
         return sorted(workers, key=lambda node: node.rank or 0)
 
-    def _feeder(self, queue: str) -> Feeder:
-        return Feeder(self._access, self._workers, queue)
+    def _still_taking(self, statuses: list[Status]) -> list[Register]:
+        pairs = zip(self._workers, statuses, strict=False)
+        return [worker for worker, status in pairs if not status.terminated]
 
     def _drained(self, queue: str, timeout_s: float) -> list[Status]:
         statuses, moved_at = self._statuses(queue), time.monotonic()
