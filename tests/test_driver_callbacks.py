@@ -1,5 +1,6 @@
 """Callbacks in the caller's thread, on one node in this process."""
 
+import argparse
 import threading
 import time
 
@@ -10,7 +11,7 @@ from optuna_integration import KerasPruningCallback
 
 import tfos_app as tfos
 from tests import models
-from tfos_app.api.driver_callbacks import digest_of
+from tfos_app.training.code_digest import callbacks_digest as digest_of
 
 pytestmark = [pytest.mark.usefixtures("in_process"), pytest.mark.no_saved_model]
 ROWS = models.table(40)
@@ -145,3 +146,28 @@ def test_an_edit_changes_the_digest_and_what_was_seen_does_not():
     assert stopping(0.1, []) == stopping(0.1, [True]) != stopping(-0.1, [])
     hooks = (lambda _, logs: all(v < 1 for v in logs)), (lambda _, logs: all(v < 2 for v in logs))
     assert len({digest_of([keras.callbacks.LambdaCallback(on_epoch_end=h)]) for h in hooks}) == 2
+
+
+def test_settings_in_lists_dicts_and_objects_count_as_edits():
+    class Bounded(keras.callbacks.Callback):
+        def __init__(self, names):
+            self.names, self.best = names, 9.0
+
+        def on_epoch_end(self, epoch, logs):
+            self.best = min(self.best, *map(logs.get, self.names))
+
+    def stopping(limit, factor, seen):
+        limits, args = {"loss": limit}, argparse.Namespace(factor=factor, run=object())
+
+        def hook(epoch, logs):
+            seen[epoch] += logs["loss"] * args.factor < limits["loss"]
+
+        return digest_of([keras.callbacks.LambdaCallback(on_epoch_end=hook)])
+
+    assert stopping(1, 1, {}) == stopping(1, 1, {0: 1})
+    assert len({stopping(1, 1, {}), stopping(2, 1, {}), stopping(1, 2, {})}) == 3
+    used, notes = Bounded(["loss"]), Notes()
+    for callback in (used, notes):
+        callback.on_epoch_end(0, {"loss": 1.0})
+    assert digest_of([used, notes]) == digest_of([Bounded(["loss"]), Notes()])
+    assert digest_of([used]) != digest_of([Bounded(["val_loss"])])

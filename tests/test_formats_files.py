@@ -199,7 +199,13 @@ def test_files_that_others_wrote(shared_data):
 
 
 def test_sparks_int96_times_have_a_zone(tmp_path):
-    moments = pa.table({"at": pa.array([0], pa.timestamp("us"))})
+    def schema(time):
+        trip = pa.struct([("n", pa.int8()), ("stops", pa.list_(pa.field("element", time)))])
+        return pa.schema({"trip": trip, "by": pa.map_(pa.string(), time), "at": time})
+
+    moments = pa.Table.from_pylist([{}], schema(pa.timestamp("us")))
     for name, as_spark, zone in [("spark", True, "UTC"), ("clock", False, None)]:
         pq.write_table(moments, tmp_path / name, use_deprecated_int96_timestamps=as_spark)
-        assert first_schema(plan_splits(str(tmp_path / name), 1)).field("at").type.tz == zone
+        assert first_schema(plan_splits(str(tmp_path / name), 1)) == schema(
+            pa.timestamp("us", zone)
+        )

@@ -169,6 +169,16 @@ def test_a_saved_model_is_evaluated_with_a_given_loss(model, tmp_path):
     assert scores == pytest.approx(expected)
 
 
+def test_a_saved_model_from_tensorflow_1(tmp_path):
+    old = tf.compat.v1
+    with tf.Graph().as_default(), old.Session() as session:
+        x, factors = old.placeholder(tf.float32, (None, 2)), old.Variable([[1.0], [10.0]])
+        session.run(factors.initializer)
+        old.saved_model.simple_save(session, str(tmp_path / "old"), {"x": x}, {"y": x @ factors})
+    scored = tfos.predict(tmp_path / "old", {"pair": [[1, 2], [3, 4]]}, x="pair")
+    assert scored["prediction"].ravel().tolist() == [21, 43]
+
+
 @pytest.mark.full
 def test_a_signature_that_keras_did_not_write(spark, tmp_path):
     module, spec = tf.Module(), tf.TensorSpec((None,))

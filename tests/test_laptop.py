@@ -141,6 +141,25 @@ def test_a_maps_numbers_have_one_type_whether_or_not_a_row_lacks_the_key():
         assert str(objects.Given(read({"m": maps[:count]}))["m.size"][0]) == "3.0"
 
 
+@pytest.mark.parametrize(("row", "beside"), [([1, 2], [3, None]), ([[1, 2]], [[3, 4], None])])
+def test_a_null_inside_a_list_changes_no_other_row(row, beside):
+    alone, found = (
+        objects.Given(read({"ids": [row, other]}))["ids"][0] for other in (None, beside)
+    )
+    assert repr(found) == repr(alone) and np.asarray(found).dtype == np.int64
+
+
+@pytest.mark.parametrize("name", ["at", "trip.at", "stops"])
+def test_a_time_that_had_a_zone_must_have_one(name):
+    noon = datetime.datetime(1970, 1, 2, 12)
+    table = pa.table({"at": [noon], "trip": [{"at": noon}], "stops": [[noon]]})
+    assert tables.read_table(table, Selection((name,)))[name].ravel().tolist() == [NOON_US]
+    with pytest.raises(tfos.SpecError, match="has no time zone, and had one"):
+        tables.read_table(
+            table, Selection((name,), is_lenient=True, times={name: pa.timestamp("us", "UTC")})
+        )
+
+
 def test_a_row_with_a_null_gets_a_null(keras_model):
     rows = [ROWS["features"][0], None]
     assert tfos.predict(keras_model, {"f": rows}, x="f")["prediction"][1] is None

@@ -358,10 +358,11 @@ def test_lists_of_one_length_are_padded_in_any_company(tmp_path, is_declared):
 
     rows = {"ids": [[1], [2, 3, 4]] * 4, "y": [0.0] * 8}
     model = trained(tmp_path, build, rows, x="ids", fill=None).load_model()
-    expected = getattr(model, "model", model)(np.array([[7, 0, 0]]))
+    expected = model.model(np.array([[7, 0, 0]]))
     for asked in ([[7]], [[7], [7]], [[7], [1] * 5]):
         found = tfos.predict(tmp_path / "run", {"ids": asked})["prediction"]
         np.testing.assert_allclose(found[0], expected[0], 0, 1e-6)
+        np.testing.assert_allclose(model.predict({"ids": asked})[0], expected[0], 0, 1e-6)
 
 
 @pytest.mark.no_saved_model
@@ -373,9 +374,8 @@ def test_nested_lists_are_padded_alike_in_any_company(tmp_path):
         return model
 
     rows = {"ids": [[[1]], [[2, 3], [4]]] * 4, "y": [0.0] * 8}
-    expected = trained(tmp_path, build, rows, x="ids", fill=None).load_model()(
-        np.array([[[7], [0]]])
-    )
+    model = trained(tmp_path, build, rows, x="ids", fill=None).load_model()
+    expected = model.model(np.array([[[7], [0]]]))
     for asked in ([[[7]]], [[[7]], [[1, 2, 3]]]):
         found = tfos.predict(tmp_path / "run", {"ids": asked})["prediction"]
         np.testing.assert_allclose(found[0], expected[0], 0, 1e-6)

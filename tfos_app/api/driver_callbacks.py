@@ -1,15 +1,11 @@
 """Keras callbacks that run in the caller's thread, on what the chief tells."""
 
-import hashlib
-import inspect
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from tfos_app.cluster.controller.job import used_by
 from tfos_app.errors import SpecError
 from tfos_app.training import events
-from tfos_app.training.code_digest import is_users
 from tfos_app.training.config import check_callback
 
 _NEED_THE_MODEL = {
@@ -51,41 +47,6 @@ class _AbsentModel(_Absent):
 
     def summary(self, print_fn: Callable[[str], object] = print, **_: object) -> None:
         print_fn(self._summary)
-
-
-def digest_of(callbacks: Sequence[Any]) -> str | None:
-    """Of their classes, arguments and code, and not of what they have seen so far."""
-    facts = repr([[*_facts(callback)] for callback in callbacks])
-    return hashlib.sha256(facts.encode()).hexdigest() if callbacks else None
-
-
-def _facts(callback: Any) -> Iterator[object]:
-    kind, own = type(callback), vars(callback)
-    yield kind.__name__
-    for name in inspect.signature(kind.__init__).parameters:
-        if _is_constant(value := own.get(name, own.get(f"_{name}"))):
-            yield abs(value) if name == "min_delta" else value  # which Keras may negate
-    methods = (value for base in kind.__mro__ for value in vars(base).values())
-    yield from _code_in([*methods, *own.values()], seen=set())
-
-
-def _code_in(values: Iterable[Any], seen: set[object]) -> Iterator[object]:
-    """With the constants and functions that it reads. A list that it fills is no edit."""
-    for function in filter(inspect.isfunction, values):
-        if function not in seen and is_users(function):
-            seen.add(function)
-            codes, read = [function.__code__], [*dict(used_by(function)).values()]
-            for code in codes:
-                codes += filter(inspect.iscode, code.co_consts)
-                constants = (each for each in code.co_consts if each is not function.__doc__)
-                yield code.co_code, code.co_names, *filter(_is_constant, constants)
-            yield [*filter(_is_constant, read)]
-            yield from _code_in(read, seen)
-
-
-def _is_constant(value: Any) -> bool:
-    is_tuple = isinstance(value, tuple) and all(map(_is_constant, value))
-    return is_tuple or isinstance(value, str | int | float)
 
 
 def belongs_to_the_caller(callback: object) -> bool:

@@ -9,7 +9,6 @@ from typing import Any, Literal
 
 from tfos_app.api import arguments, origin
 from tfos_app.api.default_cluster import choose_cluster
-from tfos_app.api.driver_callbacks import digest_of
 from tfos_app.api.result import FitResult
 from tfos_app.api.uploads import Uploads
 from tfos_app.api.watchers import Watchers
@@ -26,6 +25,7 @@ from tfos_app.spark import session
 from tfos_app.spark.session import PathLike
 from tfos_app.spec import Cluster, Spark, check_count
 from tfos_app.training import train
+from tfos_app.training.code_digest import callbacks_digest
 from tfos_app.training.config import FitConfig, detached, paths_of
 
 
@@ -163,7 +163,7 @@ def fit(
         keep_checkpoints=keep_checkpoints,
         elastic_up_to=cluster.most_workers if cluster.is_elastic else None,
         is_watched=watchers.exist,
-        driver_callbacks=digest_of(watchers.on_driver),
+        driver_callbacks=callbacks_digest(watchers.on_driver),
     )
     job = Job(b"", cluster, folder, max_restarts, FIT, resume=bool(resume), verbose=verbose)
     job = arguments.with_training_data(job, config, data, validation, uploads)

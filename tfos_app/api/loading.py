@@ -26,7 +26,7 @@ def load_model(
         signature: For a SavedModel, the signature to call.
 
     Returns:
-        A Keras model, or a `TableModel` if it has `preprocess` or `fill`. One that wraps a
+        A Keras model, or a `TableModel` if it prepares its columns. One that wraps a
             SavedModel predicts, and neither trains nor saves.
 
     Raises:

@@ -44,7 +44,7 @@ class FitResult:
         """Loads the trained model, with Keras's safe mode off.
 
         Returns:
-            A Keras model, or a `TableModel` if it has `preprocess` or `fill`. Its custom layers
+            A Keras model, or a `TableModel` if it prepares its columns. Its custom layers
                 and losses need no registering.
         """
         from tfos_app.models.saving.loading import PackedModel

@@ -318,6 +318,15 @@ def _for_python(values: Values, kind: ColumnType | None) -> Array:
         dense = vectors.to_lists(values)
         return _for_python(dense if kind.has_nulls else settled(dense), kind)
     levels, leaves = unnest(values)
+    # A null inside one row must not change the form of the others.
+    for depth, part in enumerate([*levels, leaves][1:], 1):
+        if part.null_count:
+            has_null = null_rows(nest([each.fill_null(0) for each in levels[:depth]], part))
+            if not has_null.all():
+                rows = np.empty(len(values), object)
+                for chosen in (has_null, ~has_null):
+                    rows[chosen] = _for_python(values.filter(chosen), kind)
+                return rows
     flat = _with_gaps(leaves, kind, bool(leaves.null_count or (kind.has_nulls and not levels)))
     for depth, lengths in reversed([*enumerate(levels)]):
         if depth and (size := kind.shape[depth]) and size > 0 and not lengths.null_count:

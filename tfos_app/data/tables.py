@@ -31,12 +31,13 @@ def names_in(table: Any) -> list[str]:
 
 def read_table(table: Any, selection: Selection) -> Batch:
     columns = _columns(table, selection)
-    for name in filter(columns.__contains__, selection.times):
-        is_naive = getattr(getattr(columns[name], "type", None), "tz", "") is None
-        if is_naive and getattr(selection.times[name], "tz", None):
+    types = {name: values.type for name, values in columns.items() if isinstance(values, pa.Array)}
+    for name, kind in selection.times_in(types).items() if selection.times else ():
+        if getattr(kind, "tz", "") is None and getattr(selection.times.get(name), "tz", None):
             raise SpecError(
                 f"column {name!r} has no time zone, and had one in training. Give it its zone, as "
-                "in .dt.tz_localize(ZONE). That of toPandas is the Spark session's."
+                "in .dt.tz_localize(ZONE). That of toPandas is the Spark session's, and toArrow "
+                "keeps it."
             )
     return selection.read(columns)
 

@@ -1,4 +1,4 @@
-"""What `load_model` gives for a model that has `preprocess` or `fill`."""
+"""What `load_model` gives for a model that has `preprocess`, `fill` or unmasked lists."""
 
 import os
 import sys
@@ -19,7 +19,7 @@ _BYPASSES = ("call", "evaluate", "export", "fit", "predict_", "stateless_call", 
 
 
 class TableModel:
-    """A Keras model with the `fill` and `preprocess` that it was trained with.
+    """A Keras model with the `fill`, `preprocess` and padding that it was trained with.
 
     It takes raw columns by name. Attributes that do not run the model, such as `weights`,
     `get_layer` and `summary`, are those of the Keras model.
@@ -55,8 +55,8 @@ class TableModel:
         """
         if not (isinstance(columns, Mapping) or hasattr(columns, "columns")):
             raise SpecError(
-                f"this model has its own preprocess or fill, so it takes raw columns by name; got "
-                f"a {type(columns).__name__}. For inputs that are ready, call its .model."
+                f"this model fills, preprocesses or pads its columns, so it takes them by name; "
+                f"got a {type(columns).__name__}. For inputs that are ready, call its .model."
             )
         scorer = Request(x, batch_size=batch_size).scorer(self._packed_as_loaded)
         batch = read_table(columns, scorer.selection)
@@ -101,5 +101,5 @@ def _refusing(method: str) -> Callable[..., None]:
 def loaded(packed: PackedModel) -> Any:
     """A SavedModel has all of that in its graph."""
     model = packed.load()
-    is_bare = packed.is_saved_model or not packed.inputs.changes_columns
+    is_bare = packed.is_saved_model or not (packed.inputs.changes_columns or packed.inputs.pad_to)
     return model if is_bare else TableModel(model, packed)

@@ -17,7 +17,7 @@ import random
 import site
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -37,6 +37,8 @@ _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 # These vary between processes, or follow from the data.
 _NOT_SETTINGS = {"name", "vocabulary", "idf_weights", "bin_boundaries"}
 _SET_BY_KERAS = {"built", "compiled", "loss", "name", "optimizer"}
+_HOOKS = (FunctionType, MethodType, functools.partial)
+_FILLING = {"append", "extend", "insert", "add", "update", "setdefault", "pop", "clear"}
 _DEEPEST = 40
 _MISSING = object()
 
@@ -74,6 +76,14 @@ def method_digests(instance: Any) -> Iterator[tuple[str, str]]:
         for name, method in _methods(kind):
             digester = _Digester(_package_of(kind), instance)
             yield f"{kind.__name__}.{name}", digester.of(MethodType(method, instance))
+
+
+def callbacks_digest(callbacks: Sequence[Any]) -> str | None:
+    """Of their code and plain settings, and not of what they have seen so far."""
+    filled = set[int]()
+    for _ in range(2):  # the first pass finds what they fill
+        parts = [_CallbackDigester(each, filled).whole() for each in callbacks]
+    return _hash(repr(parts).encode()) if parts else None
 
 
 def is_users(code: Any) -> bool:
@@ -245,6 +255,52 @@ class _Digester:
 
     def _is_own_package(self, package: str) -> bool:
         return _may_be_users(package) and (package == self._home or not _is_installed(package))
+
+
+class _CallbackDigester(_Digester):
+    """A callback may be passed again after use, and may hold a study or a connection."""
+
+    def __init__(self, callback: Any, filled: set[int]) -> None:
+        """`filled` collects the ids of the lists, dicts and sets that the code adds to."""
+        super().__init__(_package_of(type(callback)), callback)
+        self._callback, self._filled = callback, filled
+
+    def whole(self) -> str:
+        kind, own = type(self._callback), vars(self._callback)
+        names = inspect.signature(kind.__init__).parameters
+        given = {name: own.get(name, own.get(f"_{name}")) for name in names}
+        if isinstance(given.get("min_delta"), int | float):
+            given["min_delta"] = abs(given["min_delta"])  # which Keras may negate
+        hooks = {name: value for name, value in own.items() if _is_users_hook(value)}
+        written = (each for base in filter(is_users, kind.__mro__) for _, each in _methods(base))
+        methods = [MethodType(each, self._callback) for each in written]
+        return self.of([kind, given | hooks, methods])
+
+    def of(self, value: Any) -> str:
+        is_setting = isinstance(value, (*_DATA, *_HOOKS, np.generic, type, ModuleType))
+        return super().of(value) if is_setting and id(value) not in self._filled else "state"
+
+    def _read(self, value: Any, following: list[Instruction]) -> Any:
+        if isinstance(value, list | dict | set) and _changes_it(following):
+            self._filled.add(id(value))
+        found = super()._read(value, following)
+        return None if value is self._callback or id(value) in self._filled else found
+
+
+def _is_users_hook(value: Any) -> bool:
+    """Keras stores functions of its own in a callback once that runs."""
+    return isinstance(value, _HOOKS) and (not isinstance(value, FunctionType) or is_users(value))
+
+
+def _changes_it(following: list[Instruction]) -> bool:
+    """Whether they do that to the container that was just loaded, or to one inside it."""
+    match following:
+        case [("LOAD_ATTR", name), *_] | [_, ("BINARY_SUBSCR", _), ("LOAD_ATTR", name), *_]:
+            return name in _FILLING
+        # As in `counts[key] = 1` and in `counts[key] += 1`.
+        case [_, ("STORE_SUBSCR", _), *_] | [_, ("COPY", 2), ("COPY", 2), *_]:
+            return True
+    return False
 
 
 @functools.cache

@@ -117,7 +117,9 @@ class Sorter:
 
 def _pieces(rounds: Iterable[Round]) -> Iterator[Rows]:
     """Unlike a loop, it lets go of each round before the next is made."""
-    return chain.from_iterable(starmap(lambda rows, order: rows.pieces(_PIECE_BYTES, order), rounds))
+    return chain.from_iterable(
+        starmap(lambda rows, order: rows.pieces(_PIECE_BYTES, order), rounds)
+    )
 
 
 def _order(keys: Array, origins: Array) -> Array:

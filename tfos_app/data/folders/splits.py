@@ -119,11 +119,25 @@ def first_schema(splits: Sequence[Split]) -> pa.Schema:
 
 def parquet_schema(split: Split) -> pa.Schema:
     with storage.open_read(split.uri) as stream, _parquet_errors(split.uri):
-        file, moment = pq.ParquetFile(stream), pa.timestamp("us", "UTC")
-        # Spark writes its timestamps as INT96, in UTC, and Arrow gives those no zone.
-        in_utc = {column.path for column in file.schema if column.physical_type == "INT96"}
-        fields = [f.with_type(moment) if f.name in in_utc else f for f in file.schema_arrow]
+        file = pq.ParquetFile(stream)
+        stored = (column.physical_type for column in file.schema)
+        fields = [_with_zones(field, stored) for field in file.schema_arrow]
     return with_folders(pa.schema(fields), split.folders)
+
+
+def _with_zones(field: pa.Field, stored: Iterator[str]) -> pa.Field:
+    """Spark writes its timestamps as INT96, in UTC, and Arrow gives those no zone.
+
+    `stored` has the physical type of each leaf, from this field's first on.
+    """
+    kind = getattr(field.type, "storage_type", field.type)
+    if not (before := [kind.field(n) for n in range(kind.num_fields)]):
+        return field.with_type(pa.timestamp("us", "UTC")) if next(stored) == "INT96" else field
+    if (parts := [_with_zones(each, stored) for each in before]) == before:
+        return field
+    if pa.types.is_map(kind):
+        return field.with_type(pa.map_(*parts[0].type))
+    return field.with_type(pa.struct(parts) if pa.types.is_struct(kind) else pa.list_(*parts))
 
 
 def with_folders(stored: pa.Schema, folders: Sequence[PartitionValue]) -> pa.Schema:

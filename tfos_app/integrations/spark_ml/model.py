@@ -60,7 +60,7 @@ class Model(ml.Model, ModelParams, MLReadable["Model"], MLWritable):
         self.setParams(**params)
 
     def load_model(self) -> Any:
-        """Returns the Keras model, or a `TableModel` if it has `preprocess` or `fill`."""
+        """Returns the Keras model, or a `TableModel` if it prepares its columns."""
         return loaded(self._packed)
 
     def write(self) -> StageWriter:

@@ -323,7 +323,12 @@ def _signature(signatures: Mapping[str, Any], name: str | None) -> tuple[Any, An
     def call(inputs: Mapping[str, Any]) -> Any:
         return _only(function(**{key: inputs[name] for key, name in names.items()}))
 
-    return call, {names[key]: specs[key] for key in specs}, _only(function.structured_outputs)
+    # A model from TensorFlow 1 has its graph's tensors there.
+    outputs = {
+        key: tf.TensorSpec(each.shape, each.dtype) if isinstance(each, tf.Tensor) else each
+        for key, each in function.structured_outputs.items()
+    }
+    return call, {names[key]: specs[key] for key in specs}, _only(outputs)
 
 
 def _only(outputs: Mapping[str, Any]) -> Any:
