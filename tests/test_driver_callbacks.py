@@ -1,10 +1,12 @@
 """Callbacks in the caller's thread, on one node in this process."""
 
 import argparse
+import functools
 import threading
 import time
 
 import keras
+import numpy as np
 import optuna
 import pytest
 from optuna_integration import KerasPruningCallback
@@ -154,7 +156,7 @@ def test_settings_in_lists_dicts_and_objects_count_as_edits():
             self.names, self.best = names, 9.0
 
         def on_epoch_end(self, epoch, logs):
-            self.best = min(self.best, *map(logs.get, self.names))
+            self.best = min(self.best, *(logs[name] for name in self.names))
 
     def stopping(limit, factor, seen):
         limits, args = {"loss": limit}, argparse.Namespace(factor=factor, run=object())
@@ -171,3 +173,29 @@ def test_settings_in_lists_dicts_and_objects_count_as_edits():
         callback.on_epoch_end(0, {"loss": 1.0})
     assert digest_of([used, notes]) == digest_of([Bounded(["loss"]), Notes()])
     assert digest_of([used]) != digest_of([Bounded(["val_loss"])])
+
+
+def test_what_a_hook_collects_is_no_edit():
+    class Stopper:
+        best = 9.0
+
+        def hook(self, epoch, logs):
+            self.best = logs["loss"]
+
+    def record(seen, epoch, logs, kept=[]):  # noqa: B006
+        seen.append(epoch)
+        kept.append(epoch)
+
+    def hook(epoch, logs):
+        by_name[f"e{epoch + 1}"] = nested["loss"][epoch] = losses[epoch] = logs["loss"]
+        state.count += 1
+        record(passed, epoch, logs)
+        stopper.hook(epoch, logs)
+        return stopper.best, state.count, passed[-1], losses[0]
+
+    by_name, nested, losses, passed = {}, {"loss": {}}, np.zeros(2), []
+    state, stopper = argparse.Namespace(count=0), Stopper()
+    for each in (hook, Stopper().hook, functools.partial(record, [])):
+        before = digest_of(callbacks := [keras.callbacks.LambdaCallback(on_epoch_end=each)])
+        each(0, {"loss": 1.0})
+        assert digest_of(callbacks) == before

@@ -2,20 +2,23 @@
 
 import contextlib
 import random
-import time
 import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from statistics import median
+from functools import partial
 
+from benchmarks.contenders.frames import seconds_of
 from benchmarks.trial import Job, Outcome
 from tfos_app import storage
 from tfos_app.data.formats.tfrecord.framing import frame_records, read_records
 from tfos_app.storage.files import CHUNK_BYTES
+from tfos_app.system import malloc
 
 # A JPEG of ImageNet, and a digit of MNIST.
 RECORD_BYTES = {"large": 110_000, "small": 850}
-FILES, FILE_BYTES, PASSES = 4, 100_000_000, 5
+FILES, FILE_BYTES = 4, 100_000_000
+# At first the files are still being written to the disk.
+SPAN_S = 8
 BATCH_BYTES = 4_000_000
 
 
@@ -55,16 +58,14 @@ def plain_bytes(job: Job) -> Outcome:
 
 
 def measure(job: Job, count: Callable[[list[str], int], int]) -> Outcome:
+    # As on a node. Otherwise each read may fault its buffer in again, at half the rate.
+    malloc.keep_freed(32 << 20)
     rates = {}
     for name, size in RECORD_BYTES.items():
         with written(job, size) as (files, expected):
-            seconds = []
-            for _ in range(1 + PASSES):
-                began = time.monotonic()
-                if count(files, size) != expected:
-                    raise RuntimeError("another number of records was read than was written")
-                seconds.append(time.monotonic() - began)
-            rates[name] = expected / median(seconds[1:])
+            if count(files, size) != expected:
+                raise RuntimeError("another number of records was read than was written")
+            rates[name] = expected / seconds_of(partial(count, files, size), SPAN_S)
     return Outcome(rates=rates)
 
 

@@ -29,10 +29,11 @@ def names_in(table: Any) -> list[str]:
     return [name for name in names if isinstance(name, str)]
 
 
-def read_table(table: Any, selection: Selection) -> Batch:
+def read_table(table: Any, selection: Selection, is_utc: bool = False) -> Batch:
+    """With `is_utc`, a time may have lost its zone on the way."""
     columns = _columns(table, selection)
     types = {name: values.type for name, values in columns.items() if isinstance(values, pa.Array)}
-    for name, kind in selection.times_in(types).items() if selection.times else ():
+    for name, kind in selection.times_in(types).items() if selection.times and not is_utc else ():
         if getattr(kind, "tz", "") is None and getattr(selection.times.get(name), "tz", None):
             raise SpecError(
                 f"column {name!r} has no time zone, and had one in training. Give it its zone, as "

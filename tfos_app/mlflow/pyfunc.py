@@ -44,8 +44,8 @@ class RawColumnsModel:
         return ModelSignature(Schema(inputs), Schema(outputs))
 
     def _scored(self, frame: pd.DataFrame) -> pa.Array:
-        batch = tables.read_table(columns.restored(frame, self._columns), self._scorer.selection)
-        return self._scorer.column(batch)
+        table = columns.restored(frame, self._columns)
+        return self._scorer.column(tables.read_table(table, self._scorer.selection, is_utc=True))
 
     def _output_type(self) -> pa.DataType:
         if (outputs := declared_outputs(self._scorer.model)) is not None:

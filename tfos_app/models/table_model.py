@@ -77,8 +77,8 @@ class TableModel:
         """
         if sys._getframe(1).f_globals.get("__name__", "").startswith("mlflow."):
             raise SpecError(
-                "MLflow's own flavours would load this model without its preprocess and fill, and "
-                "give wrong answers. Use tfos.mlflow.log_model."
+                "MLflow's own flavours would load this model without its preprocess, fill or "
+                "padding, and give wrong answers. Use tfos.mlflow.log_model."
             )
         Path(path).write_bytes(PackedModel.of(self.model).file)
 
@@ -91,7 +91,7 @@ class TableModel:
 def _refusing(method: str) -> Callable[..., None]:
     def refuse_call(*_: Any, **__: Any) -> None:
         raise SpecError(
-            f"Keras's {method} would skip this model's preprocess or fill. Use predict, "
+            f"Keras's {method} would skip this model's preprocess, fill or padding. Use predict, "
             f"tfos.evaluate or tfos.fit, or call .model.{method} with inputs that are ready."
         )
 

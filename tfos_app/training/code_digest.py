@@ -38,7 +38,7 @@ _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 _NOT_SETTINGS = {"name", "vocabulary", "idf_weights", "bin_boundaries"}
 _SET_BY_KERAS = {"built", "compiled", "loss", "name", "optimizer"}
 _HOOKS = (FunctionType, MethodType, functools.partial)
-_FILLING = {"append", "extend", "insert", "add", "update", "setdefault", "pop", "clear"}
+_MUTABLE = (list, dict, set, np.ndarray)
 _DEEPEST = 40
 _MISSING = object()
 
@@ -80,9 +80,9 @@ def method_digests(instance: Any) -> Iterator[tuple[str, str]]:
 
 def callbacks_digest(callbacks: Sequence[Any]) -> str | None:
     """Of their code and plain settings, and not of what they have seen so far."""
-    filled = set[int]()
-    for _ in range(2):  # the first pass finds what they fill
-        parts = [_CallbackDigester(each, filled).whole() for each in callbacks]
+    changing = set[int | str]()
+    for _ in range(2):  # the first pass finds what they may change
+        parts = [_CallbackDigester(each, changing).whole() for each in callbacks]
     return _hash(repr(parts).encode()) if parts else None
 
 
@@ -260,10 +260,10 @@ class _Digester:
 class _CallbackDigester(_Digester):
     """A callback may be passed again after use, and may hold a study or a connection."""
 
-    def __init__(self, callback: Any, filled: set[int]) -> None:
-        """`filled` collects the ids of the lists, dicts and sets that the code adds to."""
+    def __init__(self, callback: Any, changing: set[int | str]) -> None:
+        """`changing` collects the ids of such containers, and the names of such attributes."""
         super().__init__(_package_of(type(callback)), callback)
-        self._callback, self._filled = callback, filled
+        self._callback, self._changing = callback, changing
 
     def whole(self) -> str:
         kind, own = type(self._callback), vars(self._callback)
@@ -277,14 +277,37 @@ class _CallbackDigester(_Digester):
         return self.of([kind, given | hooks, methods])
 
     def of(self, value: Any) -> str:
+        self._changing.update(id(each) for each in _arguments(value) if isinstance(each, _MUTABLE))
         is_setting = isinstance(value, (*_DATA, *_HOOKS, np.generic, type, ModuleType))
-        return super().of(value) if is_setting and id(value) not in self._filled else "state"
+        return super().of(value) if is_setting and id(value) not in self._changing else "state"
+
+    def _body(self, code: CodeType, names: Mapping[str, Any], bound: Mapping[str, Any]) -> Any:
+        assigned = (name for operation, name in _instructions(code) if operation == "STORE_ATTR")
+        self._changing.update(() if code.co_name == "__init__" else assigned)
+        return super()._body(code, names, bound)
 
     def _read(self, value: Any, following: list[Instruction]) -> Any:
-        if isinstance(value, list | dict | set) and _changes_it(following):
-            self._filled.add(id(value))
+        if isinstance(value, _MUTABLE) and not _only_reads(value, following):
+            self._changing.add(id(value))
         found = super()._read(value, following)
-        return None if value is self._callback or id(value) in self._filled else found
+        match following:
+            case [("LOAD_ATTR", name), *_] if name in self._changing or _has_methods(type(value)):
+                return None
+        return None if value is self._callback or id(value) in self._changing else found
+
+
+def _arguments(function: Any) -> list[Any]:
+    """Those that come with it. What it does to them is not followed."""
+    if isinstance(function, functools.partial):
+        return [*function.args, *function.keywords.values()]
+    function = function.__func__ if isinstance(function, MethodType) else function
+    if isinstance(function, FunctionType):
+        return [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    return []
+
+
+def _has_methods(kind: type) -> bool:
+    return any(dict(_methods(base)) for base in filter(is_users, kind.__mro__))
 
 
 def _is_users_hook(value: Any) -> bool:
@@ -292,14 +315,18 @@ def _is_users_hook(value: Any) -> bool:
     return isinstance(value, _HOOKS) and (not isinstance(value, FunctionType) or is_users(value))
 
 
-def _changes_it(following: list[Instruction]) -> bool:
-    """Whether they do that to the container that was just loaded, or to one inside it."""
+def _only_reads(container: Any, following: list[Instruction]) -> bool:
+    """Whether those plainly leave the container, which was just loaded, as it is."""
     match following:
-        case [("LOAD_ATTR", name), *_] | [_, ("BINARY_SUBSCR", _), ("LOAD_ATTR", name), *_]:
-            return name in _FILLING
-        # As in `counts[key] = 1` and in `counts[key] += 1`.
-        case [_, ("STORE_SUBSCR", _), *_] | [_, ("COPY", 2), ("COPY", 2), *_]:
-            return True
+        case [("LOAD_CONST", _), ("BINARY_SUBSCR", _), *_] if isinstance(container, dict):
+            return True  # that item is judged by itself
+        case (
+            [("GET_ITER" | "CONTAINS_OP", _), *_]
+            | [("LOAD_ATTR", "get" | "items" | "keys" | "values"), *_]
+            | [_, ("BINARY_SUBSCR", _), *_]
+        ):
+            items = container.values() if isinstance(container, dict) else container
+            return not any(isinstance(item, _MUTABLE) for item in items)
     return False
 
 

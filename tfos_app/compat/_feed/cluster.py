@@ -42,7 +42,7 @@ class LiveCluster:
     def __init__(self, context: SparkContext, cluster: Cluster, ps_need_slots: bool) -> None:
         self._context, self._cluster = context, cluster
         self._launcher = DetachedLauncher(cluster, ps_need_slots)
-        self._registry = FeedRegistry(cluster.worker_count, self._why_gone)
+        self._registry = FeedRegistry(self._why_gone)
         self._passes = itertools.count()
         self._tag = f"tfos-{uuid.uuid4().hex}"
         self._open = contextlib.ExitStack()
@@ -209,9 +209,9 @@ def _stalled(node: str, summary: str) -> JobFailed:
 class FeedRegistry:
     """The driver's point of contact for nodes and tasks."""
 
-    def __init__(self, workers: int, why_gone: Callable[[], str | None]) -> None:
+    def __init__(self, why_gone: Callable[[], str | None]) -> None:
         self.nodes: dict[str, Register] = {}
-        self._workers, self._why_gone = workers, why_gone
+        self._why_gone = why_gone
         self._lock = threading.Lock()
         self._turns: dict[tuple[int, int], int] = {}
         self._next = 0
@@ -240,5 +240,5 @@ class FeedRegistry:
         """So the workers' totals never differ by more than one. A retry gets the same answer."""
         with self._lock:
             if key not in self._turns:
-                self._turns[key], self._next = self._next, (self._next + rows) % self._workers
+                self._turns[key], self._next = self._next, self._next + rows
             return self._turns[key]
