@@ -15,7 +15,7 @@ import tfos_app as tfos
 from tests import models
 from tests.models import attach_as_the_first_release
 from tests.test_formats_files import parquet
-from tfos_app.models import scoring
+from tfos_app.models import calls, scoring
 from tfos_app.models.saving.loading import PackedModel
 
 
@@ -72,8 +72,8 @@ def test_large_rows_and_long_lists_are_scored_in_smaller_batches(monkeypatch):
 
     shapes, predict_on_batch, random = [], keras.Model.predict_on_batch, np.random.default_rng(0)
     monkeypatch.setattr(keras.Model, "predict_on_batch", noting)
-    monkeypatch.setattr(scoring, "_MOST_BATCH_TOKENS", 60)
-    monkeypatch.setattr(scoring, "_MOST_BATCH_BYTES", 1600)
+    monkeypatch.setattr(calls, "_MOST_BATCH_TOKENS", 60)
+    monkeypatch.setattr(calls, "_MOST_BATCH_BYTES", 1600)
     layers = keras.layers.Embedding(9, 2, mask_zero=True), keras.layers.GlobalAveragePooling1D()
     model = keras.Sequential([keras.Input((None,), dtype="int32"), *layers])
     lists = [random.integers(1, 9, 30 if n % 10 == 0 else 2).tolist() for n in range(40)]
@@ -83,11 +83,11 @@ def test_large_rows_and_long_lists_are_scored_in_smaller_batches(monkeypatch):
 
     model = keras.Sequential([keras.Input((100,)), keras.layers.Dense(1)])
     wide = {"x": random.random((10, 100), np.float32)}
-    for size, calls in ((None, [4, 4, 2]), (1024, [10])):
+    for size, sizes in ((None, [4, 4, 2]), (1024, [10])):
         shapes.clear()
         found = tfos.predict(model, wide, x="x", batch_size=size)["prediction"]
         np.testing.assert_allclose(found, model(wide["x"]), atol=1e-5)
-        assert [rows for rows, _ in shapes] == calls
+        assert [rows for rows, _ in shapes] == sizes
 
 
 def test_evaluate_traces_once_for_all_partitions(model, monkeypatch):

@@ -1,7 +1,7 @@
 """A loaded model applied to raw columns, for `predict`, `evaluate` and `load_model`.
 
 A row's answer must not depend on its neighbours. So a row with a null is left out and spoils no
-other, and where padding changes the answer, rows are scored among those of their own length.
+other, and `calls.py` keeps padding from changing it.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -31,9 +31,9 @@ from tfos_app.data.columns import (
     take,
     type_of,
 )
-from tfos_app.data.formats.arrow import is_list, unnest
 from tfos_app.data.selection import Selection, problem_with
 from tfos_app.errors import SpecError
+from tfos_app.models.calls import Calls
 from tfos_app.models.columns import BatchFunction, Columns, ColumnUses, check_order, names_in
 from tfos_app.models.devices import off_gpu
 from tfos_app.models.inputs import LONGEST, Inputs
@@ -49,9 +49,6 @@ from tfos_app.spec import check_count
 from tfos_app.system.pickling import WithSource
 
 _DEFAULT_BATCH_SIZE = 1024
-# A model's activations are many times its input, so by default large rows come in smaller batches.
-_MOST_BATCH_BYTES = 16 << 20
-_MOST_BATCH_TOKENS = 1 << 16
 _SAMPLE_ROWS = 8
 _MOST_DENSE_BYTES = 64 << 20
 
@@ -170,17 +167,15 @@ class Scorer:
         """The outputs as arrays, in the model's own structure. A row with a null is in no piece."""
         model = self.model if model is None else model
         inputs = Inputs(model, self.uses)
-
-        def outputs_of(part: Batch) -> Any:
-            outputs = model.predict_on_batch(inputs.features(self._tensors(part)))
-            for output in keras.tree.flatten(outputs):
-                if len(output) != (rows := rows_in(part)):
-                    raise SpecError(f"the model returned {len(output)} results for {rows} rows")
-            return outputs
-
+        calls = self._calls(model, inputs)
         for rows, part in self._parts(batch, inputs):
-            for group in self._calls(part, inputs, outputs_of):
-                yield rows[group], outputs_of(_as_they_are(part, group))
+            for chosen, given in calls.parts(part):
+                for output in keras.tree.flatten(outputs := calls.outputs_of(given)):
+                    if len(output) != len(chosen):
+                        raise SpecError(
+                            f"the model returned {len(output)} results for {len(chosen)} rows"
+                        )
+                yield rows[chosen], outputs
 
     def column(
         self,
@@ -246,13 +241,10 @@ class Scorer:
             traced(columns)
             steps[key] = traced  # only now, as one whose first call failed can make no variable
 
-        def outputs_of(part: Batch) -> Any:
-            return model.predict_on_batch(inputs.features(self._tensors(part)))
-
         def run(batch: Batch) -> None:
             for _, part in self._parts(batch, inputs):
-                for group in self._calls(part, inputs, outputs_of):
-                    step(self._tensors(_as_they_are(part, group)))
+                for _, given in self._calls(model, inputs).parts(part):
+                    step(self._tensors(given))
 
         return run
 
@@ -303,75 +295,18 @@ class Scorer:
         whole = _whole_rows(count, made.gaps.values())
         return whole, _some(made.batch, whole)
 
-    def _calls(
-        self, part: Batch, inputs: Inputs, outputs_of: Callable[[Batch], Any]
-    ) -> Iterator[Array]:
-        """The rows of each call of the model, in their order."""
-        groups, count = self._groups(part, inputs, outputs_of), rows_in(part)
-        if self.request.batch_size is not None:
-            yield from groups
-            return
-        dense = sum(values.nbytes for values in part.values() if isinstance(values, np.ndarray))
-        most = np.full(count, count * _MOST_BATCH_BYTES // max(1, dense))
-        # A loss may count the padding, so there lists stay beside their neighbours.
-        for lengths in () if self.request.evaluates else self._lengths(part, inputs):
-            most = np.minimum(most, _MOST_BATCH_TOKENS // lengths)
-        for group in groups:
-            longest_first = group[np.argsort(most[group], kind="stable")]
-            while len(longest_first):
-                rows, longest_first = np.split(longest_first, [max(1, most[longest_first[0]])])
-                yield np.sort(rows)
+    def _calls(self, model: Any, inputs: Inputs) -> Calls:
+        def outputs_of(part: Batch) -> Any:
+            return model.predict_on_batch(inputs.features(self._tensors(part)))
 
-    def _lengths(self, part: Batch, inputs: Inputs) -> list[Array]:
-        """For each depth of each column that is padded, the least length that a row will have."""
-        found = []
-        for name in inputs.padded:
-            if isinstance(lists := part[name], pa.Array) and is_list(lists.type):
-                row_of, least = np.arange(len(lists)), self.stored.pad_to.get(name, 1)
-                for level in unnest(lists)[0]:
-                    found.append(np.full(len(lists), least))
-                    np.maximum.at(found[-1], row_of, lengths := level.fill_null(0).to_numpy())
-                    row_of, least = np.repeat(row_of, lengths), 1
-        return found
-
-    def _groups(
-        self, part: Batch, inputs: Inputs, outputs_of: Callable[[Batch], Any]
-    ) -> Sequence[Array]:
-        """The rows that may be padded together."""
-        every, pad_to = [np.arange(rows_in(part))], self.stored.pad_to
-        if not (lengths := self._lengths(part, inputs)):
-            return every
-        group_of = np.unique(np.column_stack(lengths), axis=0, return_inverse=True)[1].ravel()
-        groups = [np.flatnonzero(group_of == n) for n in range(group_of.max() + 1)]
-        if pad_to or not groups[1:]:
-            return groups
-        # The shortest rows show it best.
-        for group in groups[: min(2, len(groups) - 1)]:
-            beside = np.append(short := group[:_SAMPLE_ROWS], np.unique(np.argmax(lengths, 1)))
-            alone, padded = (outputs_of(take(part, rows)) for rows in (short, beside))
-            if not are_alike(alone, keras.tree.map_structure(self._part_like, padded, alone)):
-                return groups
-        return every
-
-    def _part_like(self, padded: Array, alone: Array) -> Array:
-        """An output for each step must end with its list. A loss is Keras's, on padded lists."""
-        return padded[(*map(slice, alone.shape[: None if self.request.evaluates else 1]),)]
+        is_sized = self.request.batch_size is not None
+        return Calls(
+            outputs_of, inputs.padded, self.stored.pad_to, self.request.evaluates, is_sized
+        )
 
     def _tensors(self, part: Batch) -> dict[str, Any]:
         least = {LONGEST + n: tf.constant(size, tf.int64) for n, size in self.stored.pad_to.items()}
         return tensors(part) | least
-
-
-def are_alike(one: Any, other: Any) -> bool:
-    """Two structures of arrays, up to rounding."""
-
-    def is_alike(a: Array, b: Array) -> bool:
-        if a.shape != b.shape or a.dtype.kind != "f":
-            return np.array_equal(a, b)
-        return np.allclose(a, b, 2e-6, 2e-6, equal_nan=True)
-
-    flat = (map(np.asarray, keras.tree.flatten(each)) for each in (one, other))
-    return all(is_alike(*pair) for pair in zip(*flat, strict=True))
 
 
 def _odd(batch: Batch) -> Batch:
@@ -386,11 +321,6 @@ def _some(batch: Batch, rows: Array) -> Batch:
     if len(rows) == rows_in(batch):
         return batch
     return {name: settled(values) for name, values in take(batch, rows).items()}
-
-
-def _as_they_are(batch: Batch, rows: Array) -> Batch:
-    """Lists stay lists, which alone are padded, even if these have one length."""
-    return batch if len(rows) == rows_in(batch) else take(batch, rows)
 
 
 def _as_in_training(batch: Batch, trained: Schema) -> tuple[Batch, Schema]:

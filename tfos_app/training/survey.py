@@ -14,10 +14,10 @@ import tensorflow as tf
 from tfos_app.data.columns import Schema, take, type_of
 from tfos_app.data.feed.packed import Rows
 from tfos_app.data.formats.arrow import is_list
+from tfos_app.models.calls import are_alike
 from tfos_app.models.columns import names_in
 from tfos_app.models.inputs import LONGEST
 from tfos_app.models.saving.stored_inputs import StoredInputs
-from tfos_app.models.scoring import are_alike
 from tfos_app.models.tensors import tensors
 from tfos_app.training.batches import chunk_rows, plain_batches
 from tfos_app.training.needed_columns import Trial

@@ -17,8 +17,8 @@ import tensorflow as tf
 from tfos_app.data.columns import Array
 from tfos_app.errors import SpecError
 from tfos_app.models import keras_internals
+from tfos_app.models.calls import are_alike
 from tfos_app.models.keras_internals import index_lookup, layers_of
-from tfos_app.models.scoring import are_alike
 from tfos_app.models.tensors import dense
 
 _READERS = (keras.layers.Embedding, keras.layers.Dense)
