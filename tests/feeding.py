@@ -36,7 +36,7 @@ def small_buffers():
     """So that a few hundred rows make many runs, merges, files, blocks and windows."""
     with (
         mock.patch.multiple(
-            sorting, RUN_BYTES=6000, PAGE_BYTES=300, _RUNS_AT_ONCE=10, _ROUND_BYTES=1500
+            sorting, RUN_BYTES=6000, PAGE_BYTES=300, _RUNS_AT_ONCE=10, _ROUND_BYTES=3000
         ),
         mock.patch.multiple(order, BLOCK_BYTES=600, WINDOW_BYTES=2400),
         mock.patch.object(cache, "FILE_BYTES", 3000),

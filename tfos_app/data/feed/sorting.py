@@ -19,7 +19,7 @@ from tfos_app.data.feed.packed import Rows, concat
 RUN_BYTES = 12 << 20
 PAGE_BYTES = 256 << 10
 _RUNS_AT_ONCE = 32
-_ROUND_BYTES = 4 << 20
+_ROUND_BYTES = 8 << 20
 _PIECE_BYTES = 1 << 20
 # What the Python objects of one `Rows` weigh.
 _OVERHEAD_BYTES = 2 << 10
