@@ -4,6 +4,7 @@ import math
 import os
 import queue
 import socket
+import subprocess
 import sys
 import threading
 import time
@@ -206,3 +207,15 @@ def test_a_call_of_more_than_two_gigabytes():
     values[-1] = 7
     link = serving(lambda given: [given[-2:] + 1])
     assert rpc.request([rpc.Call(link, "call", [values])])[0][0].tolist() == [1, 8]
+
+
+def test_memory_is_shared_under_a_python_from_conda():
+    program = """
+import os
+vars(os).pop("memfd_create", None)
+from tfos_app.storage.hadoop import tokens
+from tfos_app.system import memory_files
+tokens.install("dG9rZW4=")
+print(memory_files.ARE_AVAILABLE, open(os.environ[tokens.FILE_VARIABLE]).read())
+"""
+    assert subprocess.check_output([sys.executable, "-c", program]) == b"True token\n"

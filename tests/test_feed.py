@@ -13,10 +13,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.feeding import EVERYTHING, listed, shards_of, small_buffers
+from tests.feeding import EVERYTHING, WatchedCache, listed, shards_of, small_buffers
 from tfos_app.data.arrow_columns import column_of
 from tfos_app.data.columns import schema_of
-from tfos_app.data.feed.cache import Pages, RowCache
+from tfos_app.data.feed.cache import Pages, RowCache, Staging
 from tfos_app.data.feed.keys import permuted, row_keys
 from tfos_app.data.feed.order import Lanes, Schedule
 from tfos_app.data.feed.packed import Rows, concat, cut
@@ -354,3 +354,18 @@ def test_limits_and_mistakes_are_named():
         list(batches_from_rows([(1, 2)], Selection(("y",))))
     with pytest.raises(SpecError, match="one row for each row: it got 3"):
         from_function("preprocess", {"x": np.zeros(2)}, 3, ["x"])
+
+
+def test_a_files_room_is_free_only_once_it_is_gone(tmp_path, monkeypatch):
+    def slowly(path):
+        other.start()
+        other.join(0.1)
+        unlink(path)
+
+    cache, unlink = WatchedCache(tmp_path, 10, Staging("unused", 5)), Path.unlink
+    other = threading.Thread(target=cache.write, args=("new", b"x" * 8))
+    cache.write("old", b"x" * 8)
+    monkeypatch.setattr(Path, "unlink", slowly)
+    cache.remove("old")
+    other.join()
+    assert cache.holds("new") and cache.peak == 8

@@ -84,7 +84,8 @@ class RowCache:
     def file_bytes(self) -> int:
         """Small files fill the cache well. Once it is full, large ones suit the store."""
         small = min(FILE_BYTES, self._limit / 4)
-        return int(small) if self._used + 2 * small <= self._limit else FILE_BYTES
+        with self._lock:
+            return int(small) if self._used + 2 * small <= self._limit else FILE_BYTES
 
     def holds(self, name: str) -> bool:
         return (self.folder / name).exists()
@@ -108,7 +109,8 @@ class RowCache:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise
             draft.unlink(missing_ok=True)
-            self._release(size)
+            with self._lock:
+                self._used -= size
             return False
         draft.rename(self.folder / name)
         return True
@@ -131,17 +133,14 @@ class RowCache:
     def remove(self, name: str) -> None:
         if not self.holds(name):
             return self.staging.remove(name)
-        self._release((self.folder / name).stat().st_size)  # first, as that may count the files
-        return (self.folder / name).unlink()
+        with self._lock:
+            self._used -= (self.folder / name).stat().st_size  # first, as that may count the files
+            return (self.folder / name).unlink()
 
     def discard(self, prefix: str) -> None:
         """Removes from the disk, and not from the store, the files whose names begin so."""
         for path in self.folder.glob(f"{prefix}*"):
             self.remove(path.name)
-
-    def _release(self, size: int) -> None:
-        with self._lock:
-            self._used -= size
 
     def _free(self) -> int:
         return shutil.disk_usage(self.folder).free
@@ -152,6 +151,7 @@ class RowCache:
 
     @cached_property
     def _used(self) -> int:
+        """Only under the lock, since from Python 3.12 on a cached property has none."""
         return sum(path.stat().st_size for path in self.folder.iterdir())
 
 

@@ -10,6 +10,8 @@ import os
 import time
 from typing import Any
 
+from tfos_app.system import memory_files
+
 FILE_VARIABLE = "HADOOP_TOKEN_FILE_LOCATION"
 
 _FRESH_S = 3600
@@ -48,13 +50,13 @@ def source() -> str:
 
 
 def install(text: str) -> None:
-    if hasattr(os, "memfd_create"):
+    if memory_files.ARE_AVAILABLE:
         os.environ[FILE_VARIABLE] = _file_with(text, os.getpid())
 
 
 @functools.cache
 def _file_with(text: str, pid: int) -> str:
     """In memory, so that only this user can read it, and a killed process leaves nothing."""
-    descriptor = os.memfd_create("tfos-tokens")
+    descriptor = memory_files.create("tfos-tokens")
     os.write(descriptor, base64.b64decode(text))
     return f"/proc/{pid}/fd/{descriptor}"

@@ -15,6 +15,7 @@ import tensorflow as tf
 
 from tfos_app.cluster.node.runtime import Runtime
 from tfos_app.cluster.topology import Node
+from tfos_app.system import memory_files
 from tfos_app.training.exchange import kernel
 from tfos_app.training.exchange.transport import Transport, as_rows_like
 from tfos_app.training.step.timing import FOR_PEERS
@@ -31,7 +32,7 @@ class Region:
 
     @classmethod
     def create(cls, size: int) -> "Region":
-        region = cls(os.getpid(), os.memfd_create(_NAME), secrets.token_bytes(_TOKEN_BYTES))
+        region = cls(os.getpid(), memory_files.create(_NAME), secrets.token_bytes(_TOKEN_BYTES))
         region.resize(size)
         os.write(region.descriptor, region.token)
         return region
@@ -57,7 +58,7 @@ class Region:
 
 def may_share(runtime: Runtime, one: Node, other: Node) -> bool:
     hosts = {runtime.host_of(node) for node in (one, other)}
-    return len(hosts) == 1 and runtime.cluster.shared_memory and hasattr(os, "memfd_create")
+    return len(hosts) == 1 and runtime.cluster.shared_memory and memory_files.ARE_AVAILABLE
 
 
 class SharedMemory(Transport):
