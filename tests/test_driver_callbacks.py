@@ -199,3 +199,11 @@ def test_what_a_hook_collects_is_no_edit():
         before = digest_of(callbacks := [keras.callbacks.LambdaCallback(on_epoch_end=each)])
         each(0, {"loss": 1.0})
         assert digest_of(callbacks) == before
+
+
+def test_an_inner_function_reads_only_what_it_names():
+    def stopping(**settings):
+        hook = lambda _, logs: any(v < settings["limit"] for v in logs)  # noqa: E731
+        return digest_of([keras.callbacks.LambdaCallback(on_epoch_end=hook)])
+
+    assert stopping(limit=1, epochs=1) == stopping(limit=1, epochs=2) != stopping(limit=2, epochs=1)

@@ -98,6 +98,15 @@ def start(call: Callable[[], T], reporting_to: Progress) -> futures.Future[T]:
     return outcome
 
 
+def start_or_call(call: Callable[[], T], reporting_to: Progress) -> futures.Future[T]:
+    """For a call that waits for nothing that its caller does, and that may come at exit."""
+    if can_start():
+        return start(call, reporting_to)
+    outcome: futures.Future[T] = futures.Future()
+    outcome.set_result(call())
+    return outcome
+
+
 def _serve(inbox: SimpleQueue[Callable[[], None]]) -> None:
     while True:
         try:

@@ -399,6 +399,8 @@ def _instructions(code: CodeType) -> list[Instruction]:
             # Python 3.13 joins two instructions that are on one line.
             first, second, _ = each.opname.split("_FAST")
             kept += zip((f"{first}_FAST", f"{second[1:]}_FAST"), each.argval, strict=True)
+        elif each.opname == "LOAD_FAST" and each.argval in (*code.co_cellvars, *code.co_freevars):
+            kept.append(("LOAD_CLOSURE", each.argval))  # as it was called before Python 3.13
         elif each.opname == "KW_NAMES":
             kept.append((each.opname, code.co_consts[each.arg or 0]))
         elif each.opname not in _LAYOUT:

@@ -23,6 +23,8 @@ from tfos_app.storage.files import FILES_AT_ONCE
 
 T = TypeVar("T")
 
+_unshuffling = threading.Lock()
+
 
 @dataclass(frozen=True, kw_only=True)
 class Dataset:
@@ -112,9 +114,14 @@ class Shard:
         """Waits for the last wave."""
         return self if self.dataset.is_complete else self.following().whole
 
-    @cached_property
+    @property
     def in_source_order(self) -> "Shard":
-        """Sorts the rows again, the first time."""
+        """Sorts the rows again, the first time. Two iterators of `tf.data` may ask at once."""
+        with _unshuffling:
+            return self._unshuffled
+
+    @cached_property
+    def _unshuffled(self) -> "Shard":
         name = f"{self.dataset.stored_as}-unshuffled"
         sorter, writer = Sorter(self.cache, name), PageWriter(self.cache, name)
         for rows in self.stored():

@@ -1,6 +1,7 @@
 """Where a table's values come from, a few rows or a block at a time."""
 
 import tempfile
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -28,6 +29,7 @@ _COUNTER_STEPS = {
     "stateless_truncated_normal_v2": 256,
 }
 _SLICE: ContextVar[tuple[int, int] | None] = ContextVar("slice", default=None)
+_hooking = threading.Lock()
 _DRAWING = (
     keras.initializers.RandomUniform,
     keras.initializers.RandomNormal,
@@ -133,7 +135,8 @@ class Drawn(Source):
 
     def _rows(self, first: int, count: int) -> Array:
         """Without a graph: a lookup may be holding the only thread that could run one."""
-        _hook_draws()
+        with _hooking:  # a second hook would skip twice as far
+            _hook_draws()
         before = _SLICE.set((first, count))
         try:
             with tf.init_scope(), tf.device("CPU:0"):

@@ -76,7 +76,7 @@ class Download(io.RawIOBase):
         count = min(_FIRST_RANGE_BYTES << self._streak, _LARGEST_RANGE_BYTES)
         while len(self._ahead) < max(1, self._streak) and self._asked_until < self._size:
             fetch = partial(self._fetch, self._asked_until, count)
-            self._ahead.append(threads.start(fetch, progress()))
+            self._ahead.append(threads.start_or_call(fetch, progress()))
             self._asked_until += count
         try:
             self._held, self._start = self._ahead.popleft().result(), self._position
@@ -171,7 +171,7 @@ class _Parts:
         if len(self.sent) >= _PARTS_AT_ONCE:
             self.sent[-_PARTS_AT_ONCE].result()
         send = partial(self._send, operation, len(self.sent) + 1, content)
-        self.sent.append(threads.start(send, self._progress))
+        self.sent.append(threads.start_or_call(send, self._progress))
 
     def completion(self) -> Callable[..., object]:
         """Waits for the parts, and gives the request that makes the object appear."""
