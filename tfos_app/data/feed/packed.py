@@ -157,13 +157,9 @@ class Rows:
         end = len(self) if end is None else min(end, len(self))
         return Rows(self.layout, self.table.slice(start, end - start))
 
-    def count_in(self, nbytes: int) -> int:
-        """How many rows have about that size, and at least one."""
-        return max(1, len(self) * nbytes // max(1, self.nbytes))
-
     def pieces(self, nbytes: int, indices: Array | None = None) -> Iterator["Rows"]:
         """Slices of about that size, of all rows or of those that `indices` takes."""
-        step = self.count_in(nbytes)
+        step = max(1, len(self) * nbytes // max(1, self.nbytes))
         if indices is None:
             return (self.slice(start, start + step) for start in range(0, len(self), step))
         return (self.take(indices[start : start + step]) for start in range(0, len(indices), step))

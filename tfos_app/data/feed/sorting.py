@@ -83,9 +83,9 @@ class Sorter:
     def _write_run(self, rounds: Iterable[Round]) -> None:
         writer, firsts = PageWriter(self._cache, next(self._names)), array("Q")
         for part in _pieces(rounds):
-            for start in range(0, len(part), step := part.count_in(PAGE_BYTES)):
-                firsts.extend((part.keys[start], part.origins[start]))
-                writer.append(part.slice(start, start + step))
+            for page in part.pieces(PAGE_BYTES):
+                firsts.extend((page.keys[0], page.origins[0]))
+                writer.append(page)
         self._runs.append(_Run(writer.flush(), np.array(firsts, np.uint64).reshape(-1, 2)))
 
     def _merged(self, runs: Sequence[_Run]) -> Iterator[Round]:
