@@ -5,7 +5,8 @@ import random
 import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
+from itertools import islice
 
 from benchmarks.contenders.frames import seconds_of
 from benchmarks.trial import Job, Outcome
@@ -27,13 +28,18 @@ def dataset(job: Job) -> Outcome:
 
     import tfos_app as tfos
 
-    @tf.function  # traced once, in the untimed pass, as a program builds its pipeline once
-    def count(files: list[str], size: int) -> tf.Tensor:
-        batches = tf.data.TFRecordDataset(files).batch(BATCH_BYTES // size)
-        return batches.reduce(0, lambda total, batch: total + tf.size(batch))
+    # One that goes on from pass to pass, as in training. Ending one can wait out a pause of
+    # tf.data's autotuner, which takes longer than a pass.
+    @lru_cache(maxsize=1)
+    def batches_of(files: tuple[str, ...], size: int) -> Iterator[tf.Tensor]:
+        return iter(tf.data.TFRecordDataset(list(files)).batch(BATCH_BYTES // size).repeat())
+
+    def count(files: tuple[str, ...], size: int) -> int:
+        in_a_pass = -(-FILES * (FILE_BYTES // size) // (BATCH_BYTES // size))
+        return sum(map(len, islice(batches_of(files, size), in_a_pass)))
 
     tfos.register_filesystems()
-    return measure(job, lambda files, size: int(count(files, size)))
+    return measure(job, count)
 
 
 def dataset_on_disk(job: Job) -> Outcome:
@@ -57,7 +63,7 @@ def plain_bytes(job: Job) -> Outcome:
     return measure(job, lambda files, size: sum(map(bytes_in, files)) // (size + 16))
 
 
-def measure(job: Job, count: Callable[[list[str], int], int]) -> Outcome:
+def measure(job: Job, count: Callable[[tuple[str, ...], int], int]) -> Outcome:
     # As on a node. Otherwise each read may fault its buffer in again, at half the rate.
     malloc.keep_freed(32 << 20)
     rates = {}
@@ -70,7 +76,7 @@ def measure(job: Job, count: Callable[[list[str], int], int]) -> Outcome:
 
 
 @contextlib.contextmanager
-def written(job: Job, size: int) -> Iterator[tuple[list[str], int]]:
+def written(job: Job, size: int) -> Iterator[tuple[tuple[str, ...], int]]:
     if not job.store:
         raise RuntimeError("this suite needs --store, with a folder on HDFS or S3")
     folder, each, chance = (
@@ -80,7 +86,7 @@ def written(job: Job, size: int) -> Iterator[tuple[list[str], int]]:
     )
     content = frame_records(chance.randbytes(size) for _ in range(each))
     try:
-        for uri in (files := [storage.join(folder, f"part-{n}") for n in range(FILES)]):
+        for uri in (files := tuple(storage.join(folder, f"part-{n}") for n in range(FILES))):
             storage.write_bytes(uri, content)
         yield files, FILES * each
     finally:

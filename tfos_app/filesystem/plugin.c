@@ -8,7 +8,7 @@
  *   `control`, together with the stores' settings.
  * - On such a socket a request and its reply take turns. Each is a Header and then its bytes.
  * - A file that is read also has a window: memory that both map, and that the helper writes only
- *   while a read awaits its reply. It puts a megabyte or two there, which later reads take too.
+ *   while a read awaits its reply. It puts up to a megabyte there, which later reads take too.
  * - Nothing here has a timer, since the helper puts a deadline on every call to a store.
  *
  * It is handed the one function of TensorFlow that it calls, so it links to no release of it.
@@ -35,7 +35,7 @@ enum {
 };
 /* TensorFlow's codes. */
 enum { OK = 0, RESOURCE_EXHAUSTED = 8, FAILED_PRECONDITION = 9, OUT_OF_RANGE = 11, INTERNAL = 13 };
-enum { LARGEST_APPEND = 4 << 20, WINDOW_BYTES = 2 << 20 };
+enum { LARGEST_APPEND = 4 << 20, WINDOW_BYTES = 1 << 20 };
 
 typedef struct {
     int64_t code; /* the operation, or in a reply the status */

@@ -1,14 +1,14 @@
 """A file that TensorFlow reads. It never gets parts of two versions.
 
 While it works through one piece, the next ones are fetched: the further it reads on, the more.
+One thread at a time fetches, and it alone uses the stream.
 """
 
 import contextlib
 import io
 import mmap
+import threading
 from collections import deque
-from concurrent import futures
-from functools import partial
 from typing import cast
 
 from tfos_app import storage
@@ -16,13 +16,11 @@ from tfos_app.errors import StorageError
 from tfos_app.filesystem.status import retried
 from tfos_app.storage import threads
 from tfos_app.storage.failures import Replaced, StorageRefused, missing
-from tfos_app.storage.files import CHUNK_BYTES
 from tfos_app.storage.folders import find
 
-# It is shared among the open files, though each may have one.
+# They are shared among the open files, though each may have two.
 _MOST_PIECES_AHEAD = 8
 
-_Piece = futures.Future[list[bytes]]
 _readers: set["Reader"] = set()
 
 
@@ -30,73 +28,92 @@ class Reader:
     def __init__(self, uri: str, window: mmap.mmap) -> None:
         self._uri, self._window = uri, window
         self._open: tuple[io.RawIOBase, contextlib.ExitStack] | None = None
+        self._state: tuple[int, int | None] | None = None
+        self._changed = threading.Condition()
+        self._reads_in_order = 0
         self._end = 0
         """Of what the window holds."""
-        self._ahead: deque[_Piece] = deque()
-        """What follows that."""
-        self._fetcher = futures.ThreadPoolExecutor(1, "tfos-fetch")
-        """Its one thread alone uses the stream."""
-        self._reads_in_order = 0
-        self._state: tuple[int, int | None] | None = None
+        self._ahead: deque[bytes] = deque()
+        """What follows that. An empty piece is the end of the file."""
+        self._fetched_until = self._pieces_wanted = 0
+        self._is_fetching = False
+        self._failure: Exception | None = None
         retried(f"reading {uri}", self._stream)
         _readers.add(self)
 
     def read(self, offset: int) -> int:
         """Puts some bytes from there on in the window, and gives their number: 0 at the end."""
-        self._reads_in_order = self._reads_in_order + 1 if offset and offset == self._end else 0
-        size = len(self._window) if self._reads_in_order else CHUNK_BYTES
-        if not (self._reads_in_order and self._ahead):
-            self._drop_ahead()
-            self._ask_for(offset, size)
-        self._end = 0
-        wanted = min(4 * self._reads_in_order, max(1, _MOST_PIECES_AHEAD // len(_readers)))
-        while len(self._ahead) <= wanted:
-            self._ask_for(offset + len(self._ahead) * size, size)
-        pieces = self._ahead.popleft().result()
-        self._end = offset + (count := sum(map(len, pieces)))
-        # Here and not in the fetch, which may wake up after it was given up.
-        self._window.seek(0)
-        for piece in pieces:
-            self._window.write(piece)
-        return count
+        with self._changed:
+            self._reads_in_order = self._reads_in_order + 1 if offset and offset == self._end else 0
+            if not self._reads_in_order:
+                self._ahead.clear()
+                self._fetched_until = offset
+            self._end, self._failure = 0, None
+            ahead = min(4 * self._reads_in_order, max(2, _MOST_PIECES_AHEAD // len(_readers)))
+            self._want(ahead + 1)
+            self._changed.wait_for(lambda: self._ahead or self._failure)
+            if self._failure and not self._ahead:
+                raise self._failure
+            piece = self._ahead.popleft()
+            self._end, self._pieces_wanted = offset + len(piece), ahead
+        self._window[: len(piece)] = piece
+        return len(piece)
 
     def abandon(self) -> None:
         _readers.discard(self)
-        self._fetcher.shutdown(cancel_futures=True)
+        with self._changed:
+            self._want(0)
+            self._changed.wait_for(lambda: not self._is_fetching)
         self._close()
 
-    def _ask_for(self, offset: int, count: int) -> None:
-        # After a failure, the pieces behind it do not each wait out the deadline.
-        def fetch(before: _Piece | None) -> list[bytes]:
-            return [] if before and not before.result() else self._fetch(offset, count)
+    @property
+    def _wants_more(self) -> bool:
+        with self._changed:
+            has_end = bool(self._ahead) and not self._ahead[-1]
+            return len(self._ahead) < self._pieces_wanted and not (has_end or self._failure)
 
-        self._ahead.append(self._fetcher.submit(fetch, self._ahead[-1] if self._ahead else None))
+    def _want(self, pieces: int) -> None:
+        self._pieces_wanted = pieces
+        if self._wants_more and not self._is_fetching:
+            threads.start(self._fetch, threads.Progress())
+            self._is_fetching = True
 
-    def _drop_ahead(self) -> None:
-        while self._ahead:
-            self._ahead.pop().cancel()
-
-    def _fetch(self, offset: int, count: int) -> list[bytes]:
+    def _fetch(self) -> None:
+        failure = None
         try:
-            return retried(f"reading {self._uri}", partial(self._read_at, offset, count))
-        except StorageError:
-            self._open = None  # a call that was given up may still hold it
-            raise
+            retried(f"reading {self._uri}", self._fetch_wanted)
+        except Exception as error:
+            failure, self._open = error, None  # a call that was given up may still hold it
+        with self._changed:
+            self._failure, self._is_fetching = failure, False
+            self._want(self._pieces_wanted)
+            self._changed.notify_all()
 
-    def _read_at(self, offset: int, count: int) -> list[bytes]:
-        pieces = []
+    def _fetch_wanted(self) -> None:
+        """In one call, since each costs two switches between threads."""
+        has_moved = False
         try:
-            (stream := self._stream()).seek(offset)
-            while count and (piece := stream.read(count)):
-                pieces.append(piece)
-                count -= len(piece)
+            while self._wants_more:
+                self._fetch_piece()
+                has_moved = True
         except StorageError as error:
             threads.progress().check()
             self._close()
             if isinstance(error, Replaced):
                 self._state = (-1, None)  # an object store's times are too coarse to show it
-            raise
-        return pieces
+            # After some progress the next try is a new call, with a whole deadline.
+            if not has_moved:
+                raise
+
+    def _fetch_piece(self) -> None:
+        (stream := self._stream()).seek(offset := self._fetched_until)
+        piece = stream.read(len(self._window)) or b""
+        with self._changed:
+            threads.progress().check()
+            if offset == self._fetched_until:  # or TensorFlow has jumped meanwhile
+                self._ahead.append(piece)
+                self._fetched_until += len(piece)
+                self._changed.notify_all()
 
     def _stream(self) -> io.RawIOBase:
         """Unbuffered, which spares a copy of every byte."""

@@ -53,6 +53,9 @@ def main(scratch: str) -> None:
         signal.signal(number, signal.SIG_IGN)
     os.closerange(3, os.sysconf("SC_OPEN_MAX"))
     malloc.keep_freed(32 << 20)
+    # Or its threads would interrupt TensorFlow's, and each other, for every packet that arrives.
+    with contextlib.suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     control = socket.socket(fileno=0)
     with tempfile.TemporaryDirectory(prefix="tfos-files-", dir=scratch or None) as folder:
         while (received := socket.recv_fds(control, _MOST_SETTINGS_BYTES, 2))[0]:

@@ -22,8 +22,6 @@ if TYPE_CHECKING:
 
 # What one call to a client moves, so that progress shows during a large read or write.
 CHUNK_BYTES = 1 << 20
-# A caller may ask for more, since each read costs HDFS a request.
-_LARGEST_READ_BYTES = 2 << 20
 # Closing an HDFS file can take half a second, however small it is.
 FILES_AT_ONCE = 8
 
@@ -169,7 +167,7 @@ class _Reader(_Stream):
             self._watchdog.clean_up(self._inner.close)
 
     def _next(self, wanted: int) -> bytes:
-        count = min(wanted, _LARGEST_READ_BYTES, self._size - self._position)
+        count = min(wanted, CHUNK_BYTES, self._size - self._position)
         if count <= 0:
             return b""
         data = self._watchdog.call("read", partial(self._read_at, self._position, count))
