@@ -1,10 +1,13 @@
 """TensorFlow on our stores. The local disk, which TensorFlow serves itself, is the model."""
 
+import itertools
+import mmap
 import os
 import random
 import signal
 import socket
 import sys
+import threading
 
 import numpy as np
 import psutil
@@ -17,8 +20,10 @@ from tests.commands import PYTHONPATH, run
 from tests.curves import curves, steps
 from tests.s3_proxy import Proxy, error
 from tfos_app import storage
-from tfos_app.filesystem import folders, plugin
+from tfos_app.filesystem import folders, plugin, readers
+from tfos_app.storage import deadlines, files
 from tfos_app.storage.stores.s3 import store as s3_store
+from tfos_app.system.processes import wait_until
 
 gfile, errors = tf.io.gfile, tf.errors
 REMOTE = [pytest.param(kind, marks=pytest.mark.full) for kind in ("hdfs", "s3")]
@@ -84,6 +89,48 @@ def test_reads_that_go_on_for_long_and_then_jump(root):
             file.seek(at)
             assert (file.read(count := chance.randrange(8 << 20)) == data[at : at + count]) is True
         assert (file.read() == data[count:]) is True
+
+
+def test_a_reader_rides_out_failures_that_are_further_apart_than_its_deadline(
+    tmp_path, monkeypatch
+):
+    chance, calls, real = random.Random(0), itertools.count(1), files._Reader._read_at
+    (path := tmp_path / "file").write_bytes(data := chance.randbytes(300_000))
+    hours = []
+
+    def flaky(*arguments):
+        if next(calls) % 5 == 0:
+            raise ConnectionResetError("the store is down")
+        hours.append(1)
+        return real(*arguments)
+
+    monkeypatch.setattr(files._Reader, "_read_at", flaky)
+    monkeypatch.setattr(deadlines.clock, "now", lambda: 3600 * len(hours))
+    monkeypatch.setattr(deadlines.clock, "sleep", lambda _: None)
+    reader, at = readers.Reader(str(path), window := mmap.mmap(-1, 4096)), 0
+    for _ in range(400):
+        size = reader.read(at)
+        assert window[:size] == data[at : at + 4096]
+        at = at + size if size and chance.random() < 0.9 else chance.randrange(len(data) + 9)
+    reader.abandon()
+
+
+def test_a_jump_is_not_failed_by_what_was_being_fetched_ahead(tmp_path, monkeypatch):
+    (path := tmp_path / "file").write_bytes(data := random.Random(0).randbytes(1000))
+    is_stuck, real = threading.Event(), files._Reader._read_at
+
+    def damaged(stream, position, count):
+        if position != 20:
+            return real(stream, position, count)
+        is_stuck.set()
+        wait_until(lambda: reader._fetched_until == 500, 30)
+        raise tfos.SpecError("no other try would help")
+
+    monkeypatch.setattr(files._Reader, "_read_at", damaged)
+    reader = readers.Reader(str(path), window := mmap.mmap(-1, 10))
+    assert reader.read(0) == reader.read(10) == 10 and is_stuck.wait(30)
+    assert reader.read(500) == 10 and window[:] == data[500:510]
+    reader.abandon()
 
 
 def test_folders(root):

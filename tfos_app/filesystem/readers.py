@@ -35,8 +35,8 @@ class Reader:
         """Of what the window holds."""
         self._ahead: deque[bytes] = deque()
         """What follows that. An empty piece is the end of the file."""
-        self._fetched_until = self._pieces_wanted = 0
-        self._is_fetching = False
+        self._fetched_until = self._tried_at = self._pieces_wanted = 0
+        self._is_fetching, self._progress = False, threads.Progress()
         self._failure: Exception | None = None
         retried(f"reading {uri}", self._stream)
         _readers.add(self)
@@ -75,17 +75,18 @@ class Reader:
     def _want(self, pieces: int) -> None:
         self._pieces_wanted = pieces
         if self._wants_more and not self._is_fetching:
-            threads.start(self._fetch, threads.Progress())
+            threads.start(self._fetch, self._progress)
             self._is_fetching = True
 
     def _fetch(self) -> None:
-        failure = None
+        failure, self._tried_at = None, self._fetched_until
         try:
             retried(f"reading {self._uri}", self._fetch_wanted)
         except Exception as error:
             failure, self._open = error, None  # a call that was given up may still hold it
         with self._changed:
-            self._failure, self._is_fetching = failure, False
+            self._failure = failure if self._tried_at == self._fetched_until else None
+            self._is_fetching = False
             self._want(self._pieces_wanted)
             self._changed.notify_all()
 
@@ -106,7 +107,8 @@ class Reader:
                 raise
 
     def _fetch_piece(self) -> None:
-        (stream := self._stream()).seek(offset := self._fetched_until)
+        self._tried_at = offset = self._fetched_until
+        (stream := self._stream()).seek(offset)
         piece = stream.read(len(self._window)) or b""
         with self._changed:
             threads.progress().check()
