@@ -17,6 +17,7 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 MACHINES = {
     "tfos_app/training/exchange/kernel.c": ["x86_64"],
     "tfos_app/models/embeddings/loops.c": ["x86_64", "aarch64"],
+    "tfos_app/data/feed/blake2b.c": ["x86_64"],
     "tfos_app/filesystem/plugin.c": ["x86_64", "aarch64"],
 }
 FLAGS = "-std=c11 -O3 -fno-math-errno -ffp-contract=off -s -shared -fPIC -Wall -Wextra -Werror"

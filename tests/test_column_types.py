@@ -22,6 +22,7 @@ from tests.feeding import shards_of
 from tfos_app.data.feed.partition import Partitioner
 from tfos_app.data.objects import Given
 from tfos_app.data.selection import Selection
+from tfos_app.spark.frames import select_bundled
 
 ALONE = tfos.Cluster(1, launcher=tfos.Local())
 EPOCH = dt.datetime(1970, 1, 1, tzinfo=dt.UTC)
@@ -161,11 +162,13 @@ def test_preprocess_finds_any_key_of_a_map():
         np.testing.assert_array_equal(batch[name], [first, np.nan])
 
 
-def rows_from(data, cluster, folder):
+def rows_from(data, cluster, folder, fill=None):
     def first_batch(ctx):
         return {n: as_lists(v) for n, v in next(ctx.batches(100, shuffle=False)).items()}
 
-    return tfos.run(first_batch, data, cluster=cluster, run_dir=folder).values["worker:0"]
+    return tfos.run(first_batch, data, cluster=cluster, run_dir=folder, fill=fill).values[
+        "worker:0"
+    ]
 
 
 @pytest.mark.full
@@ -186,6 +189,30 @@ def test_the_remaining_types_arrive_exactly(elsewhere, in_process, tmp_path):
     expected["v"] = expected["inside.v"] = [[1, 0, 2], [0, 9, 0]]
     for route, (data, cluster) in by_both_routes(frame, tmp_path):
         assert rows_from(data, cluster, tmp_path / "runs" / route) == expected, route
+
+
+@pytest.mark.full
+def test_a_wide_table_arrives_exactly(spark, in_process, tmp_path):
+    """Its many columns of one type cross as one array."""
+    chance, kinds = random.Random(0), [types.LongType(), types.FloatType(), types.ShortType()]
+    fields = [types.StructField(f"c{99 - n}", kinds[n % 2]) for n in range(80)]
+    fields += [types.StructField(name, kinds[0]) for name in ("a.b", "`x`, y", "${env:HOME}")]
+    fields.insert(5, types.StructField("alone", kinds[2]))
+    names = [field.name for field in fields]
+    expected = {
+        field.name: [
+            chance.randrange(-999, 999) * {"float": 0.25, "long": 2**52 + 1}.get(kind, 1)
+            for kind in [field.dataType.typeName()] * 9
+        ]
+        for field in fields
+    }
+    rows = [[*row] for row in zip(*expected.values(), strict=True)]
+    fill = {}
+    for row, column in ((0, 0), (3, 1), (3, 8), (8, 83)):
+        fill[names[column]], rows[row][column] = rows[row][column], None
+    frame = spark.createDataFrame(rows, types.StructType(fields))
+    found = rows_from(frame, tfos.Cluster(1), tmp_path, fill)
+    assert found == expected and len(select_bundled(frame, names)[1]) == 3
 
 
 @pytest.mark.full

@@ -1,6 +1,9 @@
 """Seeded property tests of columns, keys, the shuffle, the row cache and the order of batches."""
 
+import hashlib
 import math
+import platform
+import random
 import threading
 from collections import Counter
 from pathlib import Path
@@ -16,6 +19,7 @@ from hypothesis import strategies as st
 from tests.feeding import EVERYTHING, WatchedCache, listed, shards_of, small_buffers
 from tfos_app.data.arrow_columns import column_of
 from tfos_app.data.columns import schema_of
+from tfos_app.data.feed import blake2b
 from tfos_app.data.feed.cache import Pages, RowCache, Staging
 from tfos_app.data.feed.keys import permuted, row_keys
 from tfos_app.data.feed.order import Lanes, Schedule
@@ -291,11 +295,42 @@ def test_keys_never_change():
     assert row_keys(same).tolist() == KEYS
 
 
-def test_a_texts_key_is_the_same_among_many_copies():
-    def keys(texts):
-        return row_keys({"name": np.array(texts, object)}).tolist()
+def test_every_way_to_hash_texts_gives_blake2b():
+    chance = random.Random(0)
+    sizes = [*range(260), 383, 384, 385, 5000, 0, 0, 0]
+    texts = [chance.randbytes(size) for size in chance.choices(sizes, k=900) + sizes]
+    expected = [hashlib.blake2b(text, digest_size=8).digest() for text in texts]
+    assert blake2b.kernels() or platform.machine() != "x86_64"
+    for kernels in ([], *([each] for each in blake2b.kernels())):
+        with mock.patch.object(blake2b, "kernels", return_value=kernels):
+            for start, end in ((0, len(texts)), (7, 30), (3, 4), (5, 5)):
+                found = blake2b.digests(pa.array(texts, pa.large_binary())[start:end])
+                assert found.tobytes() == b"".join(expected[start:end])
+            empty = blake2b.digests(pa.array([""] * 20, pa.large_string()))
+            assert empty.tobytes() == expected[-1] * 20
 
-    assert keys(["a", "b", "a"] * 100) == keys(["a", "b", "a"]) * 100
+
+@given(st.lists(st.text(max_size=4), min_size=2, max_size=40), st.booleans(), st.booleans())
+def test_text_that_stays_in_arrow_is_sent_as_the_same_rows(texts, is_record, has_fill):
+    values = [*texts, None] if has_fill else texts
+    column = pa.array([[value] for value in values] if is_record else values)[1:]
+    plan = Partitioner("train", Selection(("t",), fill={"t": "?"} if has_fill else {}), 1, 0)
+
+    def sent(selection):
+        batch = selection.read({"t": column}, is_record)
+        (_, chunk), (_, summary) = plan.split([(batch, np.arange(len(column)))])
+        rows = chunk.rows
+        return type(batch["t"]), (summary, rows.layout.text, rows.table.to_pydict())
+
+    (kept, one), (converted, other) = sent(plan.reading), sent(plan.selection)
+    assert (kept, converted) == (pa.LargeStringArray, np.ndarray) and one == other
+
+
+def test_a_string_that_is_not_utf8_is_refused_by_name():
+    batch = EVERYTHING.read({"city": pa.array([b"Oslo", b"Malm\xf6"]).view(pa.string())})
+    assert EVERYTHING.problems(schema_of(batch)) == [
+        "column 'city' has a string that is not UTF-8. Cast it to binary, or decode it."
+    ]
 
 
 @pytest.mark.parametrize("count", [1, 3])

@@ -17,6 +17,7 @@ CORE = [
     "tests/test_arrow_batches.py",
     "tests/test_column_types.py::test_random_tables_arrive_exactly[0]",
     "tests/test_column_types.py::test_the_remaining_types_arrive_exactly",
+    "tests/test_column_types.py::test_a_wide_table_arrives_exactly",
     "tests/test_column_types.py::test_other_types_are_refused_by_name_before_any_node_starts",
     "tests/test_tfrecords.py",
     "--deselect=tests/test_tfrecords.py::test_on_hdfs",

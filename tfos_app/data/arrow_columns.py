@@ -18,7 +18,7 @@ import pyarrow.compute as pc
 from tfos_app.data import integers
 from tfos_app.data.columns import ColumnType, Unfit, Values, settled
 from tfos_app.data.formats import vectors
-from tfos_app.data.formats.arrow import leaf_type, nest, unnest
+from tfos_app.data.formats.arrow import is_text, leaf_type, nest, unnest
 from tfos_app.errors import SpecError
 
 MAX_NESTING = 8
@@ -47,8 +47,13 @@ class _Duration(_Time):
     title = "timedelta"
 
 
-def column_of(name: str, values: pa.Array, fill: Any = None, is_record: bool = False) -> Values:
-    """With `is_record` every row is a list, and lists that all have one value become scalars."""
+def column_of(
+    name: str, values: pa.Array, fill: Any = None, is_record: bool = False, keeps_text: bool = False
+) -> Values:
+    """With `is_record` every row is a list, and lists that all have one value become scalars.
+
+    With `keeps_text`, a column of single texts stays in Arrow even if it is regular.
+    """
     # A wide table has many of these in each batch.
     if fill is None and values.type in _NUMBERS and len(values) and not values.null_count:
         return values.to_numpy()
@@ -63,7 +68,10 @@ def column_of(name: str, values: pa.Array, fill: Any = None, is_record: bool = F
         return Unfit(str(error), len(values))
     if is_record and len(levels) == 1 and pc.all(pc.equal(levels[0], 1)).as_py():
         there = levels[0].is_valid().to_numpy(zero_copy_only=False)
-        return settled(leaves.take(pa.array(there.cumsum() - 1, mask=~there)))
+        scalars = leaves.take(pa.array(there.cumsum() - 1, mask=~there))
+        return scalars if keeps_text and is_text(scalars.type) else settled(scalars)
+    if keeps_text and is_text(leaves.type) and not levels:
+        return leaves
     return _rectangle(levels, leaves) if _is_rectangle(levels, leaves) else nest(levels, leaves)
 
 
@@ -164,7 +172,7 @@ def _leaves(name: str, values: pa.Array) -> pa.Array:
     if types.is_integer(kind) or types.is_floating(kind) or kind in (pa.bool_(), pa.null()):
         return values
     if kind in (pa.string(), pa.large_string(), pa.string_view()):
-        return values.cast(pa.large_string())
+        return _utf8(name, values.cast(pa.large_string()))
     if kind in (pa.binary(), pa.large_binary(), pa.binary_view()) or (
         types.is_fixed_size_binary(kind)
     ):
@@ -184,6 +192,17 @@ def _leaves(name: str, values: pa.Array) -> pa.Array:
         f"column {name!r} has type {kind}, which cannot be fed. Cast it to a number, a string, "
         "bytes, a date, a timestamp, an array of those or a vector, or drop it."
     )
+
+
+def _utf8(name: str, texts: pa.Array) -> pa.Array:
+    """Spark and Parquet let a string hold any bytes."""
+    try:
+        texts.validate(full=True)
+    except pa.ArrowInvalid:
+        raise SpecError(
+            f"column {name!r} has a string that is not UTF-8. Cast it to binary, or decode it."
+        ) from None
+    return texts
 
 
 def _microseconds(values: pa.Array) -> pa.Array:

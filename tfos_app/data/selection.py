@@ -44,6 +44,8 @@ class Selection:
     """The types that the source's dates and timestamps had when the model was trained."""
     trained: Schema = field(default_factory=dict)
     """Its columns as they were then."""
+    keeps_text: bool = False
+    """As for `column_of`. It is for rows that are only passed on."""
 
     def sources_in(self, present: Sequence[str]) -> list[str]:
         """The source's own columns that these come from."""
@@ -62,7 +64,7 @@ class Selection:
             if isinstance(found.get(name), pa.Array):
                 found[name] = as_trained(name, found[name], own)
         return {
-            name: column_of(name, values, self.fill.get(name), is_record)
+            name: column_of(name, values, self.fill.get(name), is_record, self.keeps_text)
             if isinstance(values, pa.Array)
             else values
             for name, values in found.items()

@@ -144,7 +144,7 @@ def read_pieces(
     batches = (
         batch
         for piece, split in pieces.items()
-        for batch in with_origins(piece, file_batches(split, partitioner.selection))
+        for batch in with_origins(piece, file_batches(split, partitioner.reading))
     )
     return partitioner.split(batches, wave, last_wave, lambda piece: pieces[piece].uri)
 

@@ -40,6 +40,7 @@ _NUMBERS: dict[types.DataType, tuple[str, str, str, int]] = {
 }
 # Any value gives the right answer, and a rare one gives it sooner.
 _RARE = -113
+_FEWEST_IN_A_BUNDLE = 32
 
 _logger = logging.getLogger("tfos_app")
 
@@ -142,6 +143,28 @@ def select_for_python(frame: DataFrame, names: Sequence[str]) -> DataFrame:
     return chosen.withColumns({name: column_for_python(chosen, name) for name in fields})
 
 
+def select_bundled(frame: DataFrame, names: Sequence[str]) -> tuple[DataFrame, list[list[str]]]:
+    """As `select_for_python`, but many columns of one numeric type cross as one array.
+
+    Spark plans, compiles and measures each column by itself. Python reads the result with
+    `array_blocks.unbundled`, and with the names in each of its columns, which this gives too.
+    """
+    # Types go by their classes, since Spark 3 cannot hash that of a vector.
+    fields = {field.name: (f"c{n}", type(field.dataType)) for n, field in enumerate(frame.schema)}
+    counts = Counter(fields[name][1] for name in names)
+    bundled = {kind for kind in map(type, _NUMBERS) if counts[kind] >= _FEWEST_IN_A_BUNDLE}
+    members: dict[object, list[str]] = {}
+    for name in names:
+        members.setdefault(kind if (kind := fields[name][1]) in bundled else name, []).append(name)
+    bundles = [*members.values()]
+    if len(bundles) == len(names):
+        return select_for_python(frame, names), bundles
+    listed = (", ".join(fields[name][0] for name in bundle) for bundle in bundles)
+    texts = [f"array({each})" if "," in each else each for each in listed]
+    chosen = numbered(numbered(frame).selectExpr(*texts))
+    return select_for_python(chosen, chosen.columns), bundles
+
+
 def map_batches(frame: DataFrame, function: BatchMap, schema: types.StructType | str) -> DataFrame:
     """`mapInArrow`, in batches that are bounded in bytes on every release of Spark.
 
@@ -163,8 +186,10 @@ def _quoted(name: str) -> str:
 
 def _padded(frame: DataFrame, bytes_per_row: int) -> DataFrame:
     """With one more column, which is false in the padding."""
-    sizes = [_bytes_in(frame[field.name], field.dataType) for field in frame.schema]
-    count = (reduce(operator.add, sizes) / bytes_per_row).cast("int")
+    varying = [field for field in frame.schema if not _is_fixed(field.dataType)]
+    sizes = [_bytes_in(frame[field.name], field.dataType) for field in varying]
+    fixed_bytes = _VALUE_BYTES * (len(frame.columns) - len(varying))
+    count = ((reduce(operator.add, sizes) + fixed_bytes) / bytes_per_row).cast("int")
     padding = functions.array_repeat(functions.lit(None), count)
     rows = functions.concat(functions.array(functions.struct(*frame.columns)), padding)
     exploded = frame.select(functions.explode(rows).alias("row"))

@@ -18,13 +18,13 @@ from pyspark.sql import DataFrame, functions
 
 from tfos_app.data.columns import Array, Batch
 from tfos_app.data.feed.partition import Partitioner, with_origins
-from tfos_app.data.formats.array_blocks import restored_columns
+from tfos_app.data.formats.array_blocks import unbundled
 from tfos_app.data.objects import batches_from_rows
 from tfos_app.data.sources import Source
 from tfos_app.spark import internals, task_heap
 from tfos_app.spark.frames import (
     map_batches,
-    select_for_python,
+    select_bundled,
     small_arrow_batches,
     source_columns,
 )
@@ -65,14 +65,14 @@ def _keyed(source: Source, task_of: Sequence[int]) -> Any:
 
 def _mapped(source: Source, task_of: Sequence[int], form: _Form, schema: str) -> DataFrame:
     names = source_columns(source.data, source.partitioner.selection)
-    frame = select_for_python(source.data, names)
+    frame, bundles = select_bundled(source.data, names)
     # Numbered first, since `coalesce` may join partitions that are not neighbours.
     frame = frame.withColumn("origin", functions.monotonically_increasing_id())
     # Connect shows progress only when a task ends, so there they must stay short.
     if internals.jvm_of(spark := frame.sparkSession) is not None:
         frame = frame.coalesce(_TASKS_PER_CORE * max(count_cores(spark), len(task_of)))
     return map_batches(
-        frame, partial(_split_arrow, source.partitioner, names, task_of, form), schema
+        frame, partial(_split_arrow, source.partitioner, names, bundles, task_of, form), schema
     )
 
 
@@ -87,13 +87,15 @@ def _as_row(key: bytes, payload: bytes) -> pa.RecordBatch:
 def _split_arrow(
     partitioner: Partitioner,
     names: Sequence[str],
+    bundles: Sequence[Sequence[str]],
     task_of: Sequence[int],
     form: _Form,
     batches: Iterable[pa.RecordBatch],
 ) -> Iterator[pa.RecordBatch]:
     def arrays(batch: pa.RecordBatch) -> tuple[Batch, Array]:
         *columns, origins = batch.columns
-        return partitioner.selection.read(restored_columns(columns, names)), origins.to_numpy()
+        found = unbundled(columns, bundles)
+        return partitioner.reading.read({name: found[name] for name in names}), origins.to_numpy()
 
     yield from starmap(form, _split(partitioner, task_of, map(arrays, filter(len, batches))))
 

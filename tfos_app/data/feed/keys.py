@@ -4,22 +4,20 @@ The key decides a row's place in the shuffle, which therefore depends neither on
 the width of a type. Checkpoints rely on that: never change these results.
 """
 
-import hashlib
 from collections import defaultdict
-from functools import cache, lru_cache
+from functools import lru_cache
 
 import numpy as np
 import pyarrow as pa
 
 from tfos_app.data.columns import Array, Batch, null_rows, rows_in
+from tfos_app.data.feed.blake2b import digest, digests
 from tfos_app.data.formats import vectors
-from tfos_app.data.formats.arrow import offsets_of, unnest
+from tfos_app.data.formats.arrow import is_text, offsets_of, text_array, unnest
 from tfos_app.data.integers import EXACT_IN_A_DOUBLE
 
 _CACHE_SIZED_VALUES = 1 << 15
 _FEISTEL_ROUNDS = 6
-_SAMPLE_TEXTS = 256
-_HASHER = hashlib.blake2b(digest_size=8)
 
 
 def row_keys(batch: Batch) -> Array:
@@ -50,7 +48,7 @@ def scramble(words: Array) -> Array:
 
 
 def salt(*seeds: object) -> np.uint64:
-    return np.uint64(_digest(" ".join(map(str, seeds))))
+    return np.uint64(digest(" ".join(map(str, seeds))))
 
 
 def permuted(numbers: Array, count: int, *seeds: object) -> Array:
@@ -83,6 +81,8 @@ def _add_words(keys: Array, values: Array, names: tuple[str, ...]) -> None:
 
 def _sums(name: str, values: pa.Array) -> Array:
     """What `_add_words` adds for the same rows as an array, and something more for a null."""
+    if is_text(values.type) and not values.null_count:
+        return np.asarray(digests(values) * _factors((name,), 1, 0, 1))
     if vectors.is_vector(values.type):
         counts, places, numbers = vectors.entries(values)
         ends, words = offsets_of(counts), _words(numbers)
@@ -94,15 +94,17 @@ def _sums(name: str, values: pa.Array) -> Array:
         words, there = np.zeros(len(leaves), np.uint64), leaves.drop_null()
         if len(there):
             is_there = leaves.is_valid().to_numpy(zero_copy_only=False)
-            words[is_there] = _words(there.to_numpy(zero_copy_only=False))
-    factors = scramble(places.astype(np.uint64) + np.uint64(_digest(name))) | np.uint64(1)
+            words[is_there] = (
+                digests(there) if is_text(there.type) else _words(there.to_numpy(False))
+            )
+    factors = scramble(places.astype(np.uint64) + np.uint64(digest(name))) | np.uint64(1)
     totals = np.concatenate([np.zeros(1, np.uint64), np.cumsum(words * factors)])
     return np.asarray(np.diff(totals[ends]) + null_rows(values) * salt("null", name))
 
 
 def _words(values: Array) -> Array:
     if values.dtype == object:
-        return _text_words(values.ravel().tolist()).reshape(values.shape)
+        return digests(text_array(values.flat)).reshape(values.shape)
     # As doubles, 3 and 3.0 agree; an RDD may hold both in one column.
     words = values.astype(np.float64).view(np.uint64)
     words ^= words >> np.uint64(32)
@@ -112,29 +114,12 @@ def _words(values: Array) -> Array:
     return words
 
 
-def _text_words(texts: list[str | bytes]) -> Array:
-    """A column of categories has few different values, and each is hashed once."""
-    if 2 * len(set(sample := texts[:_SAMPLE_TEXTS])) > len(sample):
-        return np.frombuffer(b"".join(map(_hashed, texts)), "<u8")
-    return np.frombuffer(b"".join(map(cache(_hashed), texts)), "<u8")
-
-
 def _is_huge(values: Array) -> bool:
     return bool(values.max() >= EXACT_IN_A_DOUBLE or values.min() <= -EXACT_IN_A_DOUBLE)
-
-
-def _digest(value: str | bytes) -> int:
-    return int.from_bytes(_hashed(value), "little")
-
-
-def _hashed(value: str | bytes) -> bytes:
-    hasher = _HASHER.copy()  # which is quicker than making one
-    hasher.update(value.encode() if isinstance(value, str) else value)
-    return hasher.digest()
 
 
 @lru_cache(maxsize=64)
 def _factors(names: tuple[str, ...], width: int, first: int, last: int) -> Array:
     column, within = np.divmod(np.arange(first, last), width)
-    digests = np.array([_digest(name) for name in names], np.uint64)
-    return scramble(within.astype(np.uint64) + digests[column]) | np.uint64(1)
+    of_names = np.array([digest(name) for name in names], np.uint64)
+    return scramble(within.astype(np.uint64) + of_names[column]) | np.uint64(1)

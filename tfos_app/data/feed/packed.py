@@ -21,14 +21,16 @@ from tfos_app.data.columns import (
     TEXT_TYPES,
     Array,
     Batch,
+    ColumnType,
     Schema,
     Values,
     aligned_empty,
     conformed,
     merge_schemas,
     schema_of,
+    type_of,
 )
-from tfos_app.data.formats.arrow import binary_array, leaves_of, offsets_of
+from tfos_app.data.formats.arrow import is_text, leaves_of, text_array
 
 _LAYOUT = b"tfos.layout"
 _FIRST_GROUP = 2
@@ -101,7 +103,7 @@ class Rows:
     def of(cls, batch: Batch, schema: Schema, keys: Array, origins: Array) -> "Rows":
         """The NumPy arrays in `batch` are of columns that `schema` has as regular."""
         layout = Layout.of(schema)
-        odd = {n: v for n, v in batch.items() if isinstance(v, pa.Array)}
+        odd = {n: v for n, v in batch.items() if not _is_as_stored(v, schema[n])}
         batch = batch | {name: conformed(values, schema[name]) for name, values in odd.items()}
         groups = [_packed(group, batch, len(keys)) for group in layout.groups]
         return cls._from_arrays(layout, [_as_arrow(keys), _as_arrow(origins), *groups])
@@ -269,14 +271,18 @@ def _in_one_layout(parts: Sequence[Rows]) -> list[Rows]:
     ]
 
 
+def _is_as_stored(values: Values, kind: ColumnType) -> bool:
+    if not isinstance(values, pa.Array):
+        return True
+    return is_text(values.type) and kind.is_regular and kind == type_of(values)
+
+
 def _packed(group: Group, batch: Batch, rows: int) -> pa.Array:
     first = batch[group.names[0]]
     if not group.width:
         return first if group.is_arrow else pa.nulls(rows)
     if group.dtype in TEXT_TYPES:
-        encoded = [value.encode() if isinstance(value, str) else value for value in first.flat]
-        offsets = offsets_of(np.array([*map(len, encoded)], np.int64))
-        texts = binary_array(np.frombuffer(b"".join(encoded), np.uint8), offsets)
+        texts = first if isinstance(first, pa.Array) else text_array(first.flat)
         texts = texts.view(pa.large_string()) if group.dtype == "string" else texts
         # Arrow reorders lists far more slowly than single values.
         return texts if group.width == 1 else pa.FixedSizeListArray.from_arrays(texts, group.width)
@@ -290,10 +296,10 @@ def _packed(group: Group, batch: Batch, rows: int) -> pa.Array:
 def _unpacked(group: Group, column: pa.Array) -> Values:
     if group.is_arrow:
         return column
-    shape, is_text = (len(column), group.width), group.dtype in TEXT_TYPES
+    shape, has_text = (len(column), group.width), group.dtype in TEXT_TYPES
     if not math.prod(shape):
-        return np.empty(shape, object if is_text else group.stored)
-    if is_text:
+        return np.empty(shape, object if has_text else group.stored)
+    if has_text:
         # `to_numpy` would import pandas.
         return np.array(leaves_of(column).to_pylist(), object).reshape(shape)
     return _view(column, (group.stored, (group.width,)), len(column))

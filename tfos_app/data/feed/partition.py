@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -74,6 +75,11 @@ class Partitioner:
     """Of the batches that the workers share. None if each has batches of its own."""
     copy_to: int | None = None
     """A node that gets every row too."""
+
+    @cached_property
+    def reading(self) -> Selection:
+        """How to read the batches for `split`, which has no use for Python's strings."""
+        return replace(self.selection, keeps_text=True)
 
     def lanes_at(self, position: int) -> Lanes:
         count = self.batch_size or self.workers

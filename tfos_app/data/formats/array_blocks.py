@@ -37,5 +37,17 @@ def restored_columns(columns: Sequence[pa.Array], names: Sequence[str]) -> dict[
     return dict(zip(names, map(restored, columns), strict=True))
 
 
+def unbundled(columns: Sequence[pa.Array], bundles: Sequence[Sequence[str]]) -> dict[str, pa.Array]:
+    """A column with several names has a list in each row, with a value for each name."""
+    found: dict[str, pa.Array] = {}
+    for column, names in zip(map(restored, columns), bundles, strict=True):
+        rows = len(column)
+        if len(names) > 1:
+            by_name = np.arange(rows * len(names)).reshape(rows, len(names)).T.ravel()
+            column = column.flatten().take(by_name)
+        found |= {name: column.slice(n * rows, rows) for n, name in enumerate(names)}
+    return found
+
+
 def restored_batch(batch: pa.RecordBatch, names: Sequence[str]) -> pa.RecordBatch:
     return batch_of([restored(column) for column in batch.columns], names, len(batch))

@@ -62,6 +62,11 @@ def is_list(column_type: pa.DataType) -> bool:
     return is_any and not pa.types.is_map(column_type)
 
 
+def is_text(column_type: pa.DataType) -> bool:
+    """Text has one of these two types once it has been read."""
+    return column_type in (pa.large_string(), pa.large_binary())
+
+
 def list_depth(column_type: pa.DataType) -> int:
     return 1 + list_depth(column_type.value_type) if is_list(column_type) else 0
 
@@ -108,6 +113,13 @@ def binary_array(data: NDArray[Any], offsets: Offsets) -> pa.Array:
     """The byte strings `data[offsets[i]:offsets[i + 1]]`, without a copy."""
     buffers = [None, pa.py_buffer(offsets), pa.py_buffer(data)]
     return pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers)
+
+
+def text_array(texts: Iterable[str | bytes]) -> pa.Array:
+    """As bytes. `pa.array` would import pandas, which most processes do without."""
+    encoded = [text.encode() if isinstance(text, str) else text for text in texts]
+    offsets = offsets_of(np.array([*map(len, encoded)], np.int64))
+    return binary_array(np.frombuffer(b"".join(encoded), np.uint8), offsets)
 
 
 def buffers_of(array: pa.Array) -> tuple[Bytes, Offsets]:
