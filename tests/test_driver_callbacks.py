@@ -13,7 +13,7 @@ from optuna_integration import KerasPruningCallback
 
 import tfos_app as tfos
 from tests import models
-from tfos_app.training.code_digest import callbacks_digest as digest_of
+from tfos_app.training.callback_digest import callbacks_digest as digest_of
 
 pytestmark = [pytest.mark.usefixtures("in_process"), pytest.mark.no_saved_model]
 ROWS = models.table(40)

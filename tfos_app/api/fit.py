@@ -25,7 +25,7 @@ from tfos_app.spark import session
 from tfos_app.spark.session import PathLike
 from tfos_app.spec import Cluster, Spark, check_count
 from tfos_app.training import train
-from tfos_app.training.code_digest import callbacks_digest
+from tfos_app.training.callback_digest import callbacks_digest
 from tfos_app.training.config import FitConfig, detached, paths_of
 
 

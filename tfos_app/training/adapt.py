@@ -23,9 +23,9 @@ from tfos_app.models.vocabularies import Vocabulary
 from tfos_app.training.batches import BatchSource, plain_batches
 from tfos_app.training.callbacks import watches_batches
 from tfos_app.training.checkpoints import program
-from tfos_app.training.code_digest import is_users
 from tfos_app.training.initial_weights import InitialWeights
 from tfos_app.training.preparation import Preparation
+from tfos_app.training.users_code import is_users
 
 T = TypeVar("T")
 _ROWS_PER_BATCH = 1024

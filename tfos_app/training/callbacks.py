@@ -16,7 +16,8 @@ import tensorflow as tf
 
 from tfos_app.models import keras_internals
 from tfos_app.models.keras_internals import require_attributes
-from tfos_app.training.code_digest import digest, is_users
+from tfos_app.training.code_digest import digest
+from tfos_app.training.users_code import is_users
 
 _builtin = keras.callbacks
 _WRITERS = (_builtin.ModelCheckpoint, _builtin.CSVLogger, _builtin.TensorBoard)

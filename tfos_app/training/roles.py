@@ -23,7 +23,6 @@ from tfos_app.runs.lease import check_held
 from tfos_app.system.pickling import dumps_with_source
 from tfos_app.training.checkpoints.manager import CheckpointManager, TrainState
 from tfos_app.training.checkpoints.tables import with_tables
-from tfos_app.training.code_digest import forget_users_modules
 from tfos_app.training.exchange import in_graph, ps_client, ps_server, rpc
 from tfos_app.training.exchange.all_reduce import AllReduce
 from tfos_app.training.exchange.hosts import connect_workers
@@ -36,6 +35,7 @@ from tfos_app.training.setup import Setup, set_up
 from tfos_app.training.step import timing
 from tfos_app.training.survey import survey
 from tfos_app.training.trainer import Trainer
+from tfos_app.training.users_code import forget_users_modules
 
 _EVALUATOR_POLL_S = 0.5
 

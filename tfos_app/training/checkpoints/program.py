@@ -12,7 +12,7 @@ import keras
 from tfos_app.models import keras_internals, vocabularies
 from tfos_app.models.keras_internals import layers_of
 from tfos_app.models.state import blocks_of
-from tfos_app.training import code_digest
+from tfos_app.training import code_digest, users_code
 from tfos_app.training.callbacks import CHIEF_ONLY
 from tfos_app.training.checkpoints.fingerprint import Program, settings_of
 from tfos_app.training.config import FitConfig
@@ -46,7 +46,7 @@ def have_same_settings(model: Any, copy: Any) -> bool:
     """Not so where a `get_config` leaves out an argument, and the copy has its default."""
 
     def settings(layer: Any, other: Any) -> str:
-        names = code_digest.attributes_read(type(layer)) & vars(layer).keys() & vars(other).keys()
+        names = users_code.attributes_read(type(layer)) & vars(layer).keys() & vars(other).keys()
         found = code_digest.settings_of(layer) | {name: vars(layer)[name] for name in names}
         # A seed may have been drawn. Inner layers have their own turn.
         found.pop("seed", None)
@@ -95,15 +95,15 @@ def weights_checksum(model: Any) -> int:
 def _users_parts(roots: Iterable[Any]) -> Iterator[Any]:
     pending, seen = list(roots), {}
     while pending:
-        part = code_digest.unwrapped(pending.pop())
+        part = users_code.unwrapped(pending.pop())
         if isinstance(part, str | int | float | type) or id(part) in seen:
             continue
         seen[id(part)] = part
         if isinstance(part, Mapping | list | tuple):
             pending += part.values() if isinstance(part, Mapping) else part
         elif inspect.isroutine(part):
-            function = code_digest.unwrapped(getattr(part, "__func__", part))
-            if inspect.isfunction(function) and code_digest.is_users(function):
+            function = users_code.unwrapped(getattr(part, "__func__", part))
+            if inspect.isfunction(function) and users_code.is_users(function):
                 yield part
         elif any(kind.__module__.startswith("keras.") for kind in type(part).__mro__):
             pending += getattr(part, "__dict__", {}).values()
@@ -115,7 +115,7 @@ def _users_parts(roots: Iterable[Any]) -> Iterator[Any]:
 def _is_setting(callback: Any, name: str, value: Any) -> bool:
     """The user's own callbacks count by the attributes that their code reads."""
     is_plain = isinstance(value, str | int | float) and not name.startswith("_")
-    return is_plain and name != "verbose" and not code_digest.is_users(type(callback))
+    return is_plain and name != "verbose" and not users_code.is_users(type(callback))
 
 
 def _wiring(graph: Any) -> list[str]:
