@@ -265,15 +265,14 @@ def _filled(
 
 def _common_leaf(kind: pa.DataType, items: pa.Array) -> pa.DataType:
     """The column's own type if that holds the value, so that it does not depend on the rows."""
-    texts = (pa.large_string(), pa.large_binary())
     if pa.null() in (kind, items.type):
         return items.type if kind == pa.null() else kind
-    if (kind in texts) != (items.type in texts):
+    if is_text(kind) != is_text(items.type):
         raise TypeError
     try:
         returned = items.cast(kind).cast(items.type)
     except pa.ArrowInvalid:
-        return kind if kind in texts else items.type
+        return kind if is_text(kind) else items.type
     return kind if pa.types.is_floating(kind) or returned == items else items.type
 
 
