@@ -11,7 +11,7 @@ from unittest import mock
 
 import pytest
 
-from tfos_app.data.feed import cache, order, sorting
+from tfos_app.data.feed import cache, order, sorting, spool
 from tfos_app.data.feed.cache import RowCache, Staging
 from tfos_app.data.feed.partition import with_origins
 from tfos_app.data.feed.shard import Shard
@@ -38,9 +38,11 @@ def small_buffers():
         mock.patch.multiple(
             sorting, RUN_BYTES=6000, PAGE_BYTES=300, _RUNS_AT_ONCE=10, _ROUND_BYTES=3000
         ),
+        mock.patch.object(sorting, "_PIECE_BYTES", 3000),
+        mock.patch.multiple(spool, _HELD_BYTES=2000, _PAGE_BYTES=3000),
         mock.patch.multiple(order, BLOCK_BYTES=600, WINDOW_BYTES=2400),
         mock.patch.object(cache, "FILE_BYTES", 3000),
-        mock.patch("tfos_app.data.feed.shuffle._RANKS_AT_ONCE", 50),
+        mock.patch("tfos_app.data.feed.shuffle._TICKETS_AT_ONCE", 50),
         tempfile.TemporaryDirectory() as folder,
     ):
         yield Path(folder)

@@ -8,7 +8,8 @@ import pytest
 from pyspark.ml.linalg import Vectors
 from pyspark.sql import functions
 
-from tfos_app.spark.frames import map_batches, select_for_python, small_arrow_batches
+from tfos_app.spark.arrow_batches import map_batches, small_arrow_batches
+from tfos_app.spark.frames import select_for_python
 
 LARGE = {
     "floats": "array_repeat(float(id), 150000)",

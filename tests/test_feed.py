@@ -126,7 +126,7 @@ def test_every_row_once_in_the_same_batches_from_any_step(
             assert batches_of(shards, batch_size, epoch, first) == batches[first:]
         assert all(shard.dataset == alone[0].dataset for shard in shards)
         assert all(shard.cache.peak <= limit for shard in shards)
-        left = [*folder.glob("*/*/rows/*hop*"), *folder.glob("*/staged-*/*hop*")]
+        left = [*folder.glob("*/*/rows/*wave*"), *folder.glob("*/staged-*/*wave*")]
         assert not left
 
 
@@ -318,7 +318,7 @@ def test_text_that_stays_in_arrow_is_sent_as_the_same_rows(texts, is_record, has
 
     def sent(selection):
         batch = selection.read({"t": column}, is_record)
-        (_, chunk), (_, summary) = plan.split([(batch, np.arange(len(column)))])
+        chunk, summary = plan.split([(batch, np.arange(len(column)))])
         rows = chunk.rows
         return type(batch["t"]), (summary, rows.layout.text, rows.table.to_pydict())
 

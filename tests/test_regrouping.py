@@ -56,8 +56,8 @@ class Attempts:
         self.feeders = {n: self._feeder(config, n, reports[n], earlier.get(n)) for n in nodes}
         if not stays and feed.payloads():
             plan = feed.job.sources[0].partitioner
-            for position, message in plan.split(with_origins(0, [COLUMNS])):
-                self.feeders[nodes[position]].accept(message)
+            for part in plan.split(with_origins(0, [COLUMNS])):
+                self.feeders[nodes[0]].take(part)
         with ThreadPoolExecutor(len(nodes)) as pool:
             list(pool.map(self._fill, nodes, feed.assignments()))
         feed.note_cached([reports[node][-1] for node in nodes])

@@ -14,7 +14,7 @@ from benchmarks.contenders.frames import SPAN_S, seconds_of
 from benchmarks.spark import session
 from benchmarks.trial import WORKERS, Job, Outcome
 from tfos_app.spark import internals
-from tfos_app.spark.frames import small_arrow_batches
+from tfos_app.spark.arrow_batches import small_arrow_batches
 
 CHUNK_ROWS = 512
 

@@ -116,7 +116,8 @@ def _metric_states(scorer: Scorer, data: Any) -> list[Any]:
         return list(scorer.measure([whole] if rows_in(whole) else []))
     from pyspark import RDD
 
-    from tfos_app.spark.frames import map_batches, select_for_python, source_columns
+    from tfos_app.spark.arrow_batches import map_batches
+    from tfos_app.spark.frames import select_for_python, source_columns
 
     if isinstance(data, RDD):
         check_python_memory(data.context.getConf().get)

@@ -24,10 +24,10 @@ from tfos_app.models.outputs import declared_outputs, to_arrow
 from tfos_app.models.saving.loading import Loading, PackedModel
 from tfos_app.models.scoring import Request, Scorer
 from tfos_app.spark import session
+from tfos_app.spark.arrow_batches import map_batches
 from tfos_app.spark.frames import (
     column_for_python,
     is_reached_by_tasks,
-    map_batches,
     numbered,
     select_for_python,
     source_columns,

@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from tfos_app.data.columns import Batch, refuse, schema_of
-from tfos_app.data.feed.partition import PIECE_SHIFT, Delivery, Partitioner, with_origins
+from tfos_app.data.feed.partition import PIECE_SHIFT, Part, Partitioner, with_origins
 from tfos_app.data.feed.shard import Dataset
 from tfos_app.data.folders.splits import Split, first_schema, naming_file, plan_splits, read_split
 from tfos_app.data.selection import Selection, source_of
@@ -140,7 +140,7 @@ def _sources(split: Split, selection: Selection) -> list[str] | None:
 
 def read_pieces(
     partitioner: Partitioner, pieces: Pieces, wave: int, last_wave: int
-) -> Iterator[Delivery]:
+) -> Iterator[Part]:
     batches = (
         batch
         for piece, split in pieces.items()

@@ -1,11 +1,8 @@
 """The columns of a Spark DataFrame, in the form that Arrow can carry."""
 
-import contextlib
 import logging
-import operator
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial, reduce
+from collections.abc import Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -22,13 +19,6 @@ from tfos_app.errors import SpecError
 from tfos_app.spark import internals
 from tfos_app.spark.session import is_data_frame
 
-_BATCH_BYTES = "spark.sql.execution.arrow.maxBytesPerBatch"
-_BATCH_ROWS = "spark.sql.execution.arrow.maxRecordsPerBatch"
-_SPARK_3_BATCH_BYTES = 32 << 20
-# Of a number, a date or an offset. An estimate is enough.
-_VALUE_BYTES = 8
-
-BatchMap = Callable[[Iterator[pa.RecordBatch]], Iterator[pa.RecordBatch]]
 # Java's word for the type, its code for an array of those, Arrow's word, and the bytes of one.
 _NUMBERS: dict[types.DataType, tuple[str, str, str, int]] = {
     types.ByteType(): ("Byte", "[B", "int8", 1),
@@ -100,7 +90,7 @@ def _arrow_type(kind: types.DataType) -> pa.DataType:
 
 def exact_column(frame: DataFrame, name: str) -> Column:
     """Whatever its name holds."""
-    return frame[_quoted(name)]
+    return frame[quoted(name)]
 
 
 def plain_column(frame: DataFrame, name: str) -> Column:
@@ -121,26 +111,14 @@ def numbered(frame: DataFrame) -> DataFrame:
     return frame.toDF(*(f"c{n}" for n in range(len(frame.columns))))
 
 
-@contextlib.contextmanager
-def small_arrow_batches(spark: SparkSession) -> Iterator[None]:
-    """For the queries that start inside: asks for batches that fit the processor's cache."""
-    if spark.version.startswith("3.") or spark.conf.get(_BATCH_BYTES, None) is not None:
-        yield
-        return
-    spark.conf.set(_BATCH_BYTES, 4 << 20)
-    try:
-        yield
-    finally:
-        spark.conf.unset(_BATCH_BYTES)
-
-
 def select_for_python(frame: DataFrame, names: Sequence[str]) -> DataFrame:
     """Under the names that `numbered` gives."""
     # By name, since each Column costs many calls to the JVM, and a table may have thousands.
-    chosen = numbered(frame.select([*map(_quoted, names)]))
+    chosen = numbered(frame.select([*map(quoted, names)]))
     special = types.ArrayType | types.UserDefinedType | types.YearMonthIntervalType
     fields = [field.name for field in chosen.schema if isinstance(field.dataType, special)]
-    return chosen.withColumns({name: column_for_python(chosen, name) for name in fields})
+    changed = {name: column_for_python(chosen, name) for name in fields}
+    return chosen.withColumns(changed) if changed else chosen
 
 
 def select_bundled(frame: DataFrame, names: Sequence[str]) -> tuple[DataFrame, list[list[str]]]:
@@ -165,75 +143,8 @@ def select_bundled(frame: DataFrame, names: Sequence[str]) -> tuple[DataFrame, l
     return select_for_python(chosen, chosen.columns), bundles
 
 
-def map_batches(frame: DataFrame, function: BatchMap, schema: types.StructType | str) -> DataFrame:
-    """`mapInArrow`, in batches that are bounded in bytes on every release of Spark.
-
-    Spark 3 counts only rows, so a few thousand images overflow a batch. Its setting would not do:
-    the size of a row is unknown here, and a lazy DataFrame runs under whatever is set by then.
-    Instead, a large row is followed by empty ones in proportion, which Python drops again.
-    """
-    spark = frame.sparkSession
-    most_rows = int(spark.conf.get(_BATCH_ROWS) or 0) if spark.version.startswith("3.") else 0
-    if most_rows <= 0 or all(_is_fixed(field.dataType) for field in frame.schema):
-        return frame.mapInArrow(function, schema)
-    padded = _padded(numbered(frame), max(1, _SPARK_3_BATCH_BYTES // most_rows))
-    return padded.mapInArrow(partial(_without_padding, function, frame.columns), schema)
-
-
-def _quoted(name: str) -> str:
+def quoted(name: str) -> str:
     return "`" + name.replace("`", "``") + "`"
-
-
-def _padded(frame: DataFrame, bytes_per_row: int) -> DataFrame:
-    """With one more column, which is false in the padding."""
-    varying = [field for field in frame.schema if not _is_fixed(field.dataType)]
-    sizes = [_bytes_in(frame[field.name], field.dataType) for field in varying]
-    fixed_bytes = _VALUE_BYTES * (len(frame.columns) - len(varying))
-    count = ((reduce(operator.add, sizes) + fixed_bytes) / bytes_per_row).cast("int")
-    padding = functions.array_repeat(functions.lit(None), count)
-    rows = functions.concat(functions.array(functions.struct(*frame.columns)), padding)
-    exploded = frame.select(functions.explode(rows).alias("row"))
-    return exploded.select("row.*", exploded["row"].isNotNull().alias("is_row"))
-
-
-def _without_padding(
-    function: BatchMap, names: Sequence[str], batches: Iterable[pa.RecordBatch]
-) -> Iterator[pa.RecordBatch]:
-    def rows_of(batch: pa.RecordBatch) -> pa.RecordBatch:
-        *columns, is_row = batch.columns
-        rows = pa.record_batch(columns, names=list(names))
-        return rows.filter(is_row) if is_row.false_count else rows
-
-    return function(rows for rows in map(rows_of, batches) if rows.num_rows)
-
-
-def _is_fixed(kind: types.DataType) -> bool:
-    nested = (types.ArrayType, types.MapType, types.StructType, types.UserDefinedType)
-    return not isinstance(kind, (types.StringType, types.BinaryType, *nested))
-
-
-def _bytes_in(value: Column, kind: types.DataType) -> Column:
-    """Roughly, and never null."""
-    nothing = functions.lit(0).cast("long")
-    match kind:
-        case types.StringType() | types.BinaryType():
-            size = functions.octet_length(value)
-        case types.UserDefinedType():
-            size = _bytes_in(functions.unwrap_udt(value), kind.sqlType())
-        case types.StructType():
-            parts = (_bytes_in(value.getField(field.name), field.dataType) for field in kind)
-            size = reduce(operator.add, parts, nothing)
-        case types.MapType():
-            keys = _bytes_in(functions.map_keys(value), types.ArrayType(kind.keyType))
-            size = keys + _bytes_in(functions.map_values(value), types.ArrayType(kind.valueType))
-        case types.ArrayType(elementType=item) if _is_fixed(item):
-            size = functions.size(value).cast("long") * _VALUE_BYTES
-        case types.ArrayType(elementType=item):
-            size = functions.aggregate(value, nothing, lambda total, x: total + _bytes_in(x, item))
-        case _:
-            return nothing + _VALUE_BYTES
-    # The size of a null array is -1 or null, by a setting.
-    return functions.greatest(size, nothing) + _VALUE_BYTES
 
 
 def _as_block(spark: SparkSession, column: Column, kind: types.DataType) -> Column:

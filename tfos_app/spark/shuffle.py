@@ -7,7 +7,7 @@ and a pickled chunk, and the shuffle leaves both as bytes.
 
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, starmap
 from typing import Any
@@ -17,22 +17,20 @@ from pyspark import RDD, SparkContext, TaskContext
 from pyspark.sql import DataFrame, functions
 
 from tfos_app.data.columns import Array, Batch
-from tfos_app.data.feed.partition import Partitioner, with_origins
+from tfos_app.data.feed.partition import Part, Partitioner, Summary, grouped, with_origins
 from tfos_app.data.formats.array_blocks import unbundled
 from tfos_app.data.objects import batches_from_rows
 from tfos_app.data.sources import Source
 from tfos_app.spark import internals, task_heap
-from tfos_app.spark.frames import (
-    map_batches,
-    select_bundled,
-    small_arrow_batches,
-    source_columns,
-)
+from tfos_app.spark.arrow_batches import map_batches, small_arrow_batches
+from tfos_app.spark.frames import select_bundled, source_columns
 from tfos_app.spark.session import count_cores
 from tfos_app.spark.task_errors import marking_errors
 
 # Each task costs a round with a Python worker, whatever it holds.
 _TASKS_PER_CORE = 8
+# From half a region on, Java's collector handles an array apart, and at a high cost.
+_CHUNK_BYTES = 448 << 10
 _ROW_SCHEMA = "task long, payload binary"
 
 _Form = Callable[[bytes, bytes], pa.RecordBatch]
@@ -40,7 +38,7 @@ _Form = Callable[[bytes, bytes], pa.RecordBatch]
 
 @dataclass(frozen=True)
 class ToTasks:
-    """The payloads of a launch. Each is a pickled `Delivery`."""
+    """The payloads of a launch. Each is a pickled `Part`."""
 
     sources: Sequence[Source]
 
@@ -114,6 +112,17 @@ def _split(
 ) -> Iterator[tuple[bytes, bytes]]:
     task_heap.settle()
     with marking_errors():
-        for delivery in partitioner.split(batches):
-            key = task_of[delivery[0]].to_bytes(8, "big")  # a Java long
-            yield key, pickle.dumps(delivery, pickle.HIGHEST_PROTOCOL)
+        for part in partitioner.split(batches):
+            for worker, own in _by_worker(partitioner, part):
+                key = task_of[worker].to_bytes(8, "big")  # a Java long
+                yield key, pickle.dumps(own, pickle.HIGHEST_PROTOCOL)
+
+
+def _by_worker(partitioner: Partitioner, part: Part) -> Iterator[tuple[int, Part]]:
+    """By their keys, so that rows go the same way if Spark computes them again in another order."""
+    if isinstance(part, Summary):
+        yield min(part.rows_by_piece) % partitioner.workers, part
+        return
+    for worker, indices in grouped(partitioner.sorters_of(part.rows.keys)):
+        for rows in part.rows.pieces(_CHUNK_BYTES, indices):
+            yield worker, replace(part, rows=rows)

@@ -23,7 +23,7 @@ from tfos_app.data.formats.array_blocks import restored_batch
 from tfos_app.data.formats.arrow import check_names
 from tfos_app.data.formats.tfrecord.feature import unwritable
 from tfos_app.errors import SpecError
-from tfos_app.spark import frames, task_heap
+from tfos_app.spark import arrow_batches, frames, task_heap
 from tfos_app.spark.session import PathLike, collect, resolve
 from tfos_app.spark.task_errors import marking_errors, unmarking_errors
 from tfos_app.spec import check_flag
@@ -142,8 +142,8 @@ def write_tfrecords(
         return
     with StagedOutput(uri, save_mode, dynamic=dynamic) as output, unmarking_errors():
         task = carried(partial(_write_task, writer, output, df.columns))
-        with frames.small_arrow_batches(df.sparkSession):
-            parts = _reports(frames.map_batches(writable, task, _REPORT_SCHEMA))
+        with arrow_batches.small_arrow_batches(df.sparkSession):
+            parts = _reports(arrow_batches.map_batches(writable, task, _REPORT_SCHEMA))
         output.commit(parts)
 
 

@@ -21,7 +21,7 @@ from tfos_app.cluster.launchers.spark.turns import Turn
 from tfos_app.cluster.messages import AttemptConfig
 from tfos_app.cluster.needs import Needs
 from tfos_app.cluster.topology import Node
-from tfos_app.spark.frames import small_arrow_batches
+from tfos_app.spark.arrow_batches import small_arrow_batches
 from tfos_app.spark.server_calls import on_server
 from tfos_app.spec import Cluster
 from tfos_app.system.host import usable_cores

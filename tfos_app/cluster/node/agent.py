@@ -17,7 +17,6 @@ from tfos_app.cluster.messages import AttemptConfig
 from tfos_app.cluster.node.client import describe
 from tfos_app.cluster.node.feeder import ROWS, Feeder
 from tfos_app.cluster.node.process import NodeProcess, NodeResources
-from tfos_app.cluster.topology import nodes_of
 from tfos_app.errors import LaunchError
 from tfos_app.storage import settings
 from tfos_app.system import malloc, network
@@ -41,24 +40,24 @@ def host_nodes(
 ) -> None:
     """Runs an agent for each of those nodes until it is stopped. A failed node does not raise.
 
-    `payloads` are what the launcher delivers: each a pickled `Delivery`.
+    `payloads` are what the launcher delivers, for the first node: each a pickled `Part`.
     Each agent calls `on_formed` once the whole cluster has its places.
     """
     malloc.share_one_arena()  # the threads that receive rows take turns at sorting them
+    malloc.keep_freed(32 << 20)
     settings.adopt(config.stores)
-    nodes = nodes_of(config.cluster)
     with contextlib.ExitStack() as stack:
-        agents = {each.node: Agent(config, each, stack, on_formed) for each in placed}
-        stack.enter_context(SignalHandler(agents[placed[0].node].ask_to_terminate))
-        for position, chunk in map(pickle.loads, payloads):
-            if (agent := agents[nodes[position]]).ended.is_set():
+        first, *_ = agents = [Agent(config, each, stack, on_formed) for each in placed]
+        stack.enter_context(SignalHandler(first.ask_to_terminate))
+        for part in map(pickle.loads, payloads):
+            if first.ended.is_set():
                 break
-            agent.guarded(agent.feeder.accept, chunk)
+            first.guarded(first.feeder.take, part)
         else:
-            for agent in agents.values():
+            for agent in agents:
                 agent.feeder.delivered.set()
-        for agent in agents.values():
-            _await_end(agent, agents.values())
+        for agent in agents:
+            _await_end(agent, agents)
 
 
 def _await_end(agent: "Agent", neighbours: Iterable["Agent"]) -> None:

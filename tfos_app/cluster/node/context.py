@@ -132,10 +132,10 @@ class Context:
         check_count("batch_size", batch_size, 1)
         check_count("epochs", epochs, 0)
         shard = self._shard
-        return (
-            shard.shuffled(seed, epoch) if shuffle else shard.in_source_order.stored()
-            for epoch in range(epochs)
-        )
+        if not shuffle:
+            return (shard.in_source_order.stored() for _ in range(epochs))
+        # The rows were stored in a random order, which is the first one of the default seed.
+        return (shard.shuffled(seed, n) if seed or n else shard.stored() for n in range(epochs))
 
     def _cut(self, rows: Iterator[Rows], sizes: Iterable[int]) -> Iterator[Batch]:
         for part in cut(rows, sizes):

@@ -72,7 +72,7 @@ class Feeder:
         self._inherited_uri: str = (earlier or self)._cache.staging.uri
         Held.withdraw_all(scratch)
         self._is_closed = False
-        self.accept = self._shuffler.accept
+        self.accept, self.take = self._shuffler.accept, self._shuffler.take
         self.moved = False
         self.delivered = threading.Event()
         """Set when the launcher has handed over its last row."""

@@ -10,7 +10,7 @@ import mmap
 import shutil
 import threading
 from array import array
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -185,6 +185,14 @@ class Pages:
 
     def read(self, cache: RowCache, page: int) -> Rows:
         return Rows.from_bytes(cache.read(self.file_of(page), *self.table[page, 1:3].tolist()))
+
+    def read_once(self, cache: RowCache) -> Iterator[Rows]:
+        """Each file is removed once it has been read."""
+        for number in range(len(self)):
+            page = self.read(cache, number)
+            if number in self.last_in_file:
+                cache.remove(self.file_of(number))
+            yield page
 
     def fetch(self, cache: RowCache) -> None:
         """Copies staged files to the disk, as far as there is room."""

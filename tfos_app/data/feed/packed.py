@@ -35,6 +35,8 @@ from tfos_app.data.formats.arrow import is_text, leaves_of, text_array
 _LAYOUT = b"tfos.layout"
 _FIRST_GROUP = 2
 _ARROW, _SPARSE = "arrow", "sparse"
+# What the Python objects of one `Rows` weigh.
+_OVERHEAD_BYTES = 2 << 10
 # Arrow's own allocator keeps twice what a sort has used, for each thread that took part.
 _POOL = pa.system_memory_pool()
 
@@ -107,6 +109,12 @@ class Rows:
         batch = batch | {name: conformed(values, schema[name]) for name, values in odd.items()}
         groups = [_packed(group, batch, len(keys)) for group in layout.groups]
         return cls._from_arrays(layout, [_as_arrow(keys), _as_arrow(origins), *groups])
+
+    @classmethod
+    def of_words(cls, keys: Array, origins: Array, **columns: Array) -> "Rows":
+        """With nothing but 64-bit integers."""
+        layout = _parsed(json.dumps([([name], "int64", "int64", []) for name in columns]).encode())
+        return cls._from_arrays(layout, [*map(_as_arrow, (keys, origins, *columns.values()))])
 
     @classmethod
     def from_bytes(cls, data: Any) -> "Rows":
@@ -218,6 +226,23 @@ class Rows:
         return cls(layout, pa.RecordBatch.from_arrays(arrays, [*map(str, range(len(arrays)))]))
 
 
+class Joiner:
+    """Makes parts of at least some size, since each call on one costs as much as many rows."""
+
+    def __init__(self, nbytes: int) -> None:
+        self._least, self._parts, self._bytes = nbytes, list[Rows](), 0
+
+    def add(self, rows: Rows) -> list[Rows]:
+        """A part, if one is complete."""
+        self._parts.append(rows)
+        self._bytes += rows.nbytes + _OVERHEAD_BYTES
+        return self.flush() if self._bytes >= self._least else []
+
+    def flush(self) -> list[Rows]:
+        parts, self._parts, self._bytes = self._parts, [], 0
+        return [concat(parts)] if parts else []
+
+
 def concat(parts: Sequence[Rows]) -> Rows:
     if len(parts) == 1:
         return parts[0]
@@ -227,6 +252,16 @@ def concat(parts: Sequence[Rows]) -> Rows:
     return Rows._from_arrays(
         parts[0].layout, [pa.concat_arrays([*each], _POOL) for each in columns]
     )
+
+
+def gathered(parts: Sequence[Rows], indices: Array) -> tuple[Rows, Array]:
+    """Those rows of `concat(parts)` without a copy of the others, and their indices now."""
+    starts, ascending = np.cumsum([0, *map(len, parts)]), np.argsort(indices)
+    wanted = indices[ascending]
+    by_part = zip(parts, starts, np.split(wanted, wanted.searchsorted(starts[1:-1])), strict=False)
+    order = np.empty_like(ascending)
+    order[ascending] = np.arange(len(order))
+    return concat([part.take(own - start) for part, start, own in by_part if len(own)]), order
 
 
 def reordered(parts: Sequence[Rows], order: Array) -> Rows:

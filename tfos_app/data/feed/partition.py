@@ -1,4 +1,4 @@
-"""The first hop: rows go from Spark's tasks, or from files, to the workers that sort them."""
+"""Batches from Spark or from files, as packed rows with keys, and a summary of what was seen."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -27,16 +27,12 @@ PIECE_SHIFT = 33
 # An early wave has only some splits, and so perhaps only some labels. It trains on this small a
 # part of their rows, so that the last wave is still a fair sample of all.
 ONE_ROW_IN = 8
-# From half a region on, Java's collector handles an array apart, and at a high cost.
-_CHUNK_BYTES = 896 << 10
 
 
 @dataclass(frozen=True)
 class RowChunk:
     dataset: str
     wave: int
-    is_placed: bool
-    """Whether this is the second hop, where the keys are places."""
     rows: Rows
 
 
@@ -60,8 +56,8 @@ class Summary:
         self.numbers.update(other.numbers)
 
 
-Delivery = tuple[int, RowChunk | Summary]
-"""With the position in the cluster of the node that gets it. The workers come first."""
+Part = RowChunk | Summary
+"""Any worker may take it, since that has no bearing on the places of rows."""
 
 
 @dataclass(frozen=True)
@@ -85,23 +81,27 @@ class Partitioner:
         count = self.batch_size or self.workers
         return Lanes(count, self.workers, position) if position < self.workers else Lanes(count)
 
+    def sorters_of(self, keys: Array) -> Array:
+        """Each worker sorts a range of keys, so that together they give one order."""
+        half = np.uint64(32)
+        return ((keys >> half) * np.uint64(self.workers) >> half).astype(np.int64)
+
     def split(
         self,
         batches: Iterable[tuple[Batch, Array]],
         wave: int = 0,
         last_wave: int = 0,
         file_of: Callable[[int], str] = lambda piece: "",
-    ) -> Iterator[Delivery]:
-        """Each batch comes with its rows' origins. The last delivery, if any, is their summary."""
-        summary, turn, is_refused = Summary(self.dataset), 0, False
-        for number, (batch, origins) in enumerate(batches):
+    ) -> Iterator[Part]:
+        """Each batch comes with its rows' origins. The last part, if any, is their summary."""
+        summary, is_refused = Summary(self.dataset), False
+        for batch, origins in batches:
             schema = schema_of(batch)
             pieces, counts = np.unique(origins >> PIECE_SHIFT, return_counts=True)
             by_piece = Counter(dict(zip(pieces.tolist(), counts.tolist(), strict=True)))
             odd = {n: kind for n, kind in schema.items() if kind.has_nulls or kind.problem}
             schema |= {n: replace(k, found_in=file_of(int(pieces[0]))) for n, k in odd.items()}
             part = Summary(self.dataset, schema, by_piece)
-            turn = (int(pieces[0]) + number) % self.workers
             # From then on it only looks for more columns to name in the error.
             if is_refused := is_refused or bool(self.selection.problems(odd)):
                 summary.add(part)
@@ -113,24 +113,14 @@ class Partitioner:
                     part, key_sum=int(rows.keys.sum()), text_bytes=rows.text_bytes, numbers=lists
                 )
             )
-            if self.seed is None:
-                yield from chunks(turn, RowChunk(self.dataset, wave, False, rows))
+            if self.seed is not None and wave != last_wave:
+                is_early = scramble(origins.astype(np.uint64)) % np.uint64(ONE_ROW_IN) == 0
+                for early, indices in grouped(is_early.view(np.uint8)):
+                    yield RowChunk(self.dataset, wave if early else last_wave, rows.take(indices))
             else:
-                yield from self._by_key(rows, wave, last_wave)
+                yield RowChunk(self.dataset, wave, rows)
         if summary.rows_by_piece:
-            yield turn, summary
-
-    def _by_key(self, rows: Rows, wave: int, last_wave: int) -> Iterator[Delivery]:
-        """Each worker gets a range of keys, so that their sorted rows are in one order."""
-        half = np.uint64(32)
-        groups = ((rows.keys >> half) * np.uint64(self.workers) >> half).astype(np.int64)
-        if wave != last_wave:
-            is_early = scramble(rows.origins.astype(np.uint64)) % np.uint64(ONE_ROW_IN) == 0
-            groups += self.workers * is_early
-        for group, indices in grouped(groups):
-            is_early, rank = divmod(group, self.workers)
-            whole = RowChunk(self.dataset, wave if is_early else last_wave, False, rows)
-            yield from chunks(rank, whole, indices)
+            yield summary
 
 
 def with_origins(piece: int, batches: Iterable[Batch]) -> Iterator[tuple[Batch, Array]]:
@@ -145,8 +135,3 @@ def grouped(groups: Array) -> Iterator[tuple[int, Array]]:
     order = np.argsort(groups.astype(np.min_scalar_type(groups.max(initial=0))), kind="stable")
     parts = np.split(order, np.cumsum(np.bincount(groups)[:-1]))
     return ((group, indices) for group, indices in enumerate(parts) if len(indices))
-
-
-def chunks(position: int, whole: RowChunk, indices: Array | None = None) -> Iterator[Delivery]:
-    for piece in whole.rows.pieces(_CHUNK_BYTES, indices):
-        yield position, RowChunk(whole.dataset, whole.wave, whole.is_placed, piece)

@@ -1,14 +1,17 @@
-"""The second hop: the workers give every row its place, and pass it to the worker of that place.
+"""The workers give every row its place, and pass it to the worker of that place.
 
-Each worker sorts its range of keys. Once all have counted their rows, a row's rank among all rows
-is known, and a seeded permutation of that rank is its place. So copies of a row, which have one key
-but not one rank, are spread like any other rows. The invariants:
+The worker that got a row from the source spools it, and sends only a ticket with its key to the
+worker that sorts that range of keys. Once all have counted, a ticket's rank among all tickets is
+known, and a seeded permutation of that rank is its row's place. So copies of a row, which have one
+key but not one rank, are spread like any other rows. The ticket returns with the place, and the row
+then travels once. The invariants:
 
 - Every worker goes through the same data sets and waves in the same order, in one thread.
 - What one node sends to another arrives in order, so a `Report` follows the rows that it speaks of.
 - Taking a message never waits for another node.
 """
 
+import enum
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -23,20 +26,28 @@ from tfos_app.data.feed.cache import Pages, PageWriter, RowCache
 from tfos_app.data.feed.keys import order_sum, permuted
 from tfos_app.data.feed.order import Geometry, Lanes
 from tfos_app.data.feed.packed import Layout, Rows, cut
-from tfos_app.data.feed.partition import (
-    PIECE_SHIFT,
-    Delivery,
-    Partitioner,
-    RowChunk,
-    Summary,
-    chunks,
-    grouped,
-)
+from tfos_app.data.feed.partition import PIECE_SHIFT, Part, Partitioner, Summary, grouped
 from tfos_app.data.feed.shard import Dataset, Held
 from tfos_app.data.feed.sorting import INDEX_BYTES, Sorter
+from tfos_app.data.feed.spool import Spool
 from tfos_app.errors import TfosError
 
-_RANKS_AT_ONCE = 1 << 15
+_TICKETS_AT_ONCE = 1 << 15
+_MESSAGE_BYTES = 2 << 20
+
+
+class _Hop(enum.Enum):
+    TICKETS = "by key, to be ranked"
+    PLACES = "by their rows' numbers in the spool, with the places as origins"
+    ROWS = "by place"
+
+
+@dataclass(frozen=True)
+class ToSort:
+    """Rows for one of the receiver's sorters."""
+
+    sorter: tuple[str, int, _Hop]
+    rows: Rows
 
 
 @dataclass(frozen=True)
@@ -50,8 +61,8 @@ class Report:
 
 @dataclass(frozen=True)
 class Wave:
-    deliveries: Callable[[], Iterator[Delivery]]
-    """Reads this worker's splits."""
+    read: Callable[[], Iterable[Part]]
+    """This worker's splits."""
     fraction: float = 1.0
     """Of the source's bytes, those in this wave and in the earlier ones."""
 
@@ -64,21 +75,27 @@ class Shuffler:
     ) -> None:
         self._cache, self._position, self._attempt, self._send = cache, position, attempt, send
         self._arrived = threading.Condition()
-        self._sorters: dict[tuple[str, int, bool], Sorter] = {}
+        self._spools: dict[tuple[str, int], Spool] = {}
+        self._sorters: dict[tuple[str, int, _Hop], Sorter] = {}
         self._summaries: dict[str, Summary] = {}
         self._reports: dict[tuple[str, int, str], dict[int, Any]] = defaultdict(dict)
         self._is_closed = False
 
-    def accept(self, message: RowChunk | Summary | Report) -> None:
+    def take(self, part: Part) -> None:
+        """From the source. Those from Spark must all come before `shuffle` begins."""
+        self._cache.moved()
+        if isinstance(part, Summary):
+            self._summary(part.dataset).add(part)
+        else:
+            self._spool(part.dataset, part.wave).add(part.rows)
+
+    def accept(self, message: ToSort | Report) -> None:
         """From any thread."""
         self._cache.moved()
-        if isinstance(message, RowChunk):
-            return self._sorter(message.dataset, message.wave, message.is_placed).add(message.rows)
+        if isinstance(message, ToSort):
+            return self._sorter(*message.sorter).add(message.rows)
         with self._arrived:
-            if isinstance(message, Summary):
-                self._summary(message.dataset).add(message)
-            else:
-                self._reports[message.stage][message.rank] = message.value
+            self._reports[message.stage][message.rank] = message.value
             return self._arrived.notify_all()
 
     def close(self) -> None:
@@ -88,19 +105,23 @@ class Shuffler:
             self._arrived.notify_all()
 
     def shuffle(self, plan: Partitioner, waves: Sequence[Wave]) -> Iterator[Held]:
-        """What this node holds after each wave. Rows from Spark must have been accepted by now."""
-        name, is_worker = plan.dataset, self._position < plan.workers
-        lanes = plan.lanes_at(self._position)
+        """What this node holds after each wave."""
+        name, lanes = plan.dataset, plan.lanes_at(self._position)
         writer = PageWriter(self._cache, stored_as := f"{name}-{self._attempt}")
         rows, placed_sum, geometry, early_rows = 0, 0, None, 0
         for number, wave in enumerate(waves):
-            counts, summary = self._read(plan, number, wave)
-            own_sum = self._deal(plan, number, rows, counts, summary) if is_worker else 0
+            for part in wave.read():
+                self.take(part)
+            (spool := self._spool(name, number)).close()
+            counts, summary = self._count(plan, number, spool)
+            if plan.seed is not None:
+                self._rank(plan, number, rows, counts)
+            own_sum = self._deal(plan, number, spool, summary)
             placed_sum += sum(self._meet(plan, number, "dealt", own_sum))
-            early_rows, rows = rows, rows + sum(counts)
+            early_rows, rows = rows, rows + int(counts.sum())
             geometry = geometry or (_geometry(plan, summary) if rows else None)
             if geometry:
-                self._store(self._take_sorter(name, number, True), writer, lanes, geometry)
+                self._store(self._take_sorter(name, number, _Hop.ROWS), writer, lanes, geometry)
             dataset = Dataset(
                 name=name,
                 schema=summary.schema,
@@ -120,50 +141,64 @@ class Shuffler:
         """For rows that another number of workers has held. They keep their places."""
         plan, lanes = replace(plan, copy_to=None), plan.lanes_at(self._position)
         for rows in placed:
-            self._to_owners(plan, 0, rows, np.arange(len(rows)))
+            self._to_owners(plan, 0, rows)
         self._meet(plan, 0, "dealt", None)
         geometry = replace(dataset.geometry, lanes=lanes.count)
         writer = PageWriter(self._cache, stored_as := f"{plan.dataset}-{self._attempt}")
-        self._store(self._take_sorter(plan.dataset, 0, True), writer, lanes, geometry)
+        self._store(self._take_sorter(plan.dataset, 0, _Hop.ROWS), writer, lanes, geometry)
         dataset = replace(dataset, geometry=geometry, stored_as=stored_as)
         return Held(dataset, lanes, _checked(writer.flush(), lanes, dataset.rows))
 
-    def _read(self, plan: Partitioner, number: int, wave: Wave) -> tuple[list[int], Summary]:
-        """How many rows each worker has to sort, and what is known of all pieces so far."""
-        for position, message in wave.deliveries():
-            self._deliver(position, message)
-        self._meet(plan, number, "read", None)
-        own = self._sorter(plan.dataset, number, False).rows, self._summary(plan.dataset)
-        reports, summary = self._meet(plan, number, "counted", own), Summary(plan.dataset)
+    def _count(self, plan: Partitioner, wave: int, spool: Spool) -> tuple[Array, Summary]:
+        """Sends the tickets. Gives how many each worker has, and what is known of all pieces."""
+        counts, first = np.zeros(plan.workers, np.int64), 0
+        for part in cut(spool.keys.read(), repeat(_TICKETS_AT_ONCE)):
+            numbers = np.arange(first, first := first + len(part)) * plan.workers + self._position
+            tickets = Rows.of_words(part.keys, part.origins, ticket=numbers)
+            ranks = plan.sorters_of(tickets.keys)
+            counts += np.bincount(ranks, minlength=plan.workers)
+            if plan.seed is not None:
+                self._scatter((plan.dataset, wave, _Hop.TICKETS), tickets, ranks)
+        reports = self._meet(plan, wave, "counted", (counts, self._summary(plan.dataset)))
+        summary = Summary(plan.dataset)
         for _, part in reports:
             summary.add(part)
         refuse(plan.selection.problems(summary.schema))
-        return [count for count, _ in reports], summary
+        return np.sum([each for each, _ in reports], 0), summary
 
-    def _deal(
-        self, plan: Partitioner, wave: int, start: int, counts: list[int], summary: Summary
-    ) -> int:
-        """Returns the `order_sum` of this worker's rows."""
-        first, total, in_source = sum(counts[: self._position]), 0, _positions(summary)
-        ranks = _Permuted(first, sum(counts), ("places", plan.seed, wave))
-        for rows, order in self._take_sorter(plan.dataset, wave, False).rounds():
-            places = np.zeros(len(rows), np.int64)
-            places[order] = (
-                in_source(rows.origins[order])
-                if plan.seed is None
-                else start + ranks.take(len(order))
-            )
-            total += order_sum(rows.keys[order], places[order])
-            self._to_owners(plan, wave, rows.with_keys(places), order)
-            del rows  # before the next round is made
+    def _rank(self, plan: Partitioner, wave: int, start: int, counts: Array) -> None:
+        """Returns the tickets to their holders."""
+        first, total = int(counts[: self._position].sum()), int(counts.sum())
+        ranked = self._take_sorter(plan.dataset, wave, _Hop.TICKETS).sorted()
+        for tickets in cut(ranked, repeat(_TICKETS_AT_ONCE)):
+            ranks = np.arange(first, first := first + len(tickets))
+            places = start + permuted(ranks, total, "places", plan.seed, wave)
+            numbers, holders = np.divmod(tickets.column("ticket"), plan.workers)
+            sorter = plan.dataset, wave, _Hop.PLACES
+            self._scatter(sorter, Rows.of_words(numbers, places), holders)
+        self._meet(plan, wave, "ranked", None)
+
+    def _deal(self, plan: Partitioner, wave: int, spool: Spool, summary: Summary) -> int:
+        """Returns the `order_sum` of the rows that this worker has spooled."""
+        total, in_source = 0, _positions(summary)
+        returned = self._take_sorter(plan.dataset, wave, _Hop.PLACES).sorted()
+        by_page = cut(returned, spool.rows.sizes)
+        for rows in spool.rows.read():
+            places = in_source(rows.origins) if plan.seed is None else next(by_page).origins
+            total += order_sum(rows.keys, places)
+            self._to_owners(plan, wave, rows.with_keys(places))
         return total
 
-    def _to_owners(self, plan: Partitioner, wave: int, placed: Rows, indices: Array) -> None:
-        owners = plan.lanes_at(self._position).owners(placed.keys.view(np.int64)[indices])
-        parts = [(position, indices[own]) for position, own in grouped(owners)]
-        for position, chosen in [*parts, *([(plan.copy_to, indices)] if plan.copy_to else [])]:
-            for delivery in chunks(position, RowChunk(plan.dataset, wave, True, placed), chosen):
-                self._deliver(*delivery)
+    def _to_owners(self, plan: Partitioner, wave: int, placed: Rows) -> None:
+        sorter = plan.dataset, wave, _Hop.ROWS
+        self._scatter(sorter, placed, plan.lanes_at(0).owners(placed.keys.view(np.int64)))
+        if plan.copy_to:
+            self._scatter(sorter, placed, np.full(len(placed), plan.copy_to))
+
+    def _scatter(self, sorter: tuple[str, int, _Hop], rows: Rows, positions: Array) -> None:
+        for position, indices in grouped(positions):
+            for piece in rows.pieces(_MESSAGE_BYTES, indices):
+                self._deliver(position, ToSort(sorter, piece))
 
     def _store(self, sorter: Sorter, writer: PageWriter, lanes: Lanes, geometry: Geometry) -> None:
         """A page for each block, so that an epoch can read the blocks in any order."""
@@ -193,32 +228,21 @@ class Shuffler:
     def _summary(self, dataset: str) -> Summary:
         return self._summaries.setdefault(dataset, Summary(dataset))
 
-    def _sorter(self, dataset: str, wave: int, is_placed: bool) -> Sorter:
+    def _spool(self, dataset: str, wave: int) -> Spool:
+        if (key := (dataset, wave)) not in self._spools:
+            self._spools[key] = Spool(self._cache, f"{dataset}-{self._attempt}-wave{wave}")
+        return self._spools[key]
+
+    def _sorter(self, dataset: str, wave: int, hop: _Hop) -> Sorter:
         with self._arrived:
-            if (key := (dataset, wave, is_placed)) not in self._sorters:
-                name = f"{dataset}-{self._attempt}-wave{wave}-hop{1 + is_placed}"
+            if (key := (dataset, wave, hop)) not in self._sorters:
+                name = f"{dataset}-{self._attempt}-wave{wave}-{hop.name.lower()}"
                 self._sorters[key] = Sorter(self._cache, name)
             return self._sorters[key]
 
-    def _take_sorter(self, dataset: str, wave: int, is_placed: bool) -> Sorter:
-        self._sorter(dataset, wave, is_placed)
-        return self._sorters.pop((dataset, wave, is_placed))
-
-
-class _Permuted:
-    """Consecutive ranks, permuted many at a time, since a call costs as much as thousands."""
-
-    def __init__(self, first: int, count: int, seeds: tuple[object, ...]) -> None:
-        self._next, self._count, self._seeds = first, count, seeds
-        self._ready = np.zeros(0, np.int64)
-
-    def take(self, count: int) -> Array:
-        if len(self._ready) < count:
-            end = min(self._count, self._next + max(count, _RANKS_AT_ONCE))
-            more = permuted(np.arange(self._next, end), self._count, *self._seeds)
-            self._ready, self._next = np.concatenate([self._ready, more]), end
-        taken, self._ready = np.split(self._ready, [count])
-        return taken
+    def _take_sorter(self, dataset: str, wave: int, hop: _Hop) -> Sorter:
+        self._sorter(dataset, wave, hop)
+        return self._sorters.pop((dataset, wave, hop))
 
 
 def _row_bytes(summary: Summary) -> int:

@@ -14,20 +14,18 @@ import numpy as np
 
 from tfos_app.data.columns import Array
 from tfos_app.data.feed.cache import Pages, PageWriter, RowCache
-from tfos_app.data.feed.packed import Rows, concat
+from tfos_app.data.feed.packed import Joiner, Rows, concat, gathered
 
-RUN_BYTES = 12 << 20
+RUN_BYTES = 32 << 20
 PAGE_BYTES = 256 << 10
 _RUNS_AT_ONCE = 32
-_ROUND_BYTES = 8 << 20
+_ROUND_BYTES = 4 << 20
 _PIECE_BYTES = 1 << 20
-# What the Python objects of one `Rows` weigh.
-_OVERHEAD_BYTES = 2 << 10
 INDEX_BYTES = 40
 """What putting rows in order takes for each, which is more than a small row itself."""
 
 
-class Round(NamedTuple):
+class _Round(NamedTuple):
     """The next few megabytes of a sort, not yet copied into their order."""
 
     rows: Rows
@@ -49,38 +47,40 @@ class Sorter:
         self._names = (f"{name}-run{number}" for number in count())
         self._lock = threading.Lock()
         self._held: list[Rows] = []
-        self._held_bytes = 0
+        self._held_bytes, self._joiner = 0, Joiner(_PIECE_BYTES)
         self._runs: list[_Run] = []
-        self.rows = 0
 
     def add(self, rows: Rows) -> None:
         with self._lock:
-            self._held.append(rows)
-            self._held_bytes += rows.nbytes + len(rows) * INDEX_BYTES + _OVERHEAD_BYTES
-            self.rows += len(rows)
+            self._hold(self._joiner.add(rows))
             if self._held_bytes >= RUN_BYTES:
                 self._write_run(self._take_held())
 
     def sorted(self) -> Iterator[Rows]:
-        return _pieces(self.rounds())
-
-    def rounds(self) -> Iterator[Round]:
+        self._hold(self._joiner.flush())
         if not self._runs:
-            return self._take_held()
+            return _pieces(self._take_held())
         if self._held:
             self._write_run(self._take_held())
         while (excess := len(self._runs) - _RUNS_AT_ONCE) > 0:
             taken = min(_RUNS_AT_ONCE, excess + 1)
             first, self._runs = self._runs[:taken], self._runs[taken:]
             self._write_run(self._merged(first))
-        return self._merged(self._runs)
+        return _pieces(self._merged(self._runs))
 
-    def _take_held(self) -> Iterator[Round]:
-        if self._held:
-            rows, self._held, self._held_bytes = concat(self._held), [], 0
-            yield Round(rows, _order(rows.keys, rows.origins))
+    def _hold(self, parts: Sequence[Rows]) -> None:
+        self._held += parts
+        self._held_bytes += sum(map(_weight, parts))
 
-    def _write_run(self, rounds: Iterable[Round]) -> None:
+    def _take_held(self) -> Iterator[_Round]:
+        parts, size, self._held, self._held_bytes = self._held, self._held_bytes, [], 0
+        if parts:
+            words = ([part.keys for part in parts], [part.origins for part in parts])
+            order = _order(*map(np.concatenate, words))
+            for indices in np.array_split(order, min(len(order), size // _ROUND_BYTES + 1)):
+                yield _Round(*gathered(parts, indices))
+
+    def _write_run(self, rounds: Iterable[_Round]) -> None:
         writer, firsts = PageWriter(self._cache, next(self._names)), array("Q")
         for part in _pieces(rounds):
             for page in part.pieces(PAGE_BYTES):
@@ -88,10 +88,10 @@ class Sorter:
                 writer.append(page)
         self._runs.append(_Run(writer.flush(), np.array(firsts, np.uint64).reshape(-1, 2)))
 
-    def _merged(self, runs: Sequence[_Run]) -> Iterator[Round]:
+    def _merged(self, runs: Sequence[_Run]) -> Iterator[_Round]:
         keys, origins = np.concatenate([run.firsts for run in runs]).T
         sources = np.repeat(np.arange(len(runs)), [len(run.pages) for run in runs])
-        readers, order = [self._read_once(run.pages) for run in runs], _order(keys, origins)
+        readers, order = [run.pages.read_once(self._cache) for run in runs], _order(keys, origins)
         parts, size = list[Rows](), 0
         for page in order:
             if size >= _ROUND_BYTES:
@@ -99,27 +99,24 @@ class Sorter:
                 is_ready = rows.keys < keys[page]
                 is_ready |= (rows.keys == keys[page]) & (rows.origins < int(origins[page]))
                 ready = np.flatnonzero(is_ready)
-                yield Round(rows, ready[_order(rows.keys[ready], rows.origins[ready])])
+                yield _Round(rows, ready[_order(rows.keys[ready], rows.origins[ready])])
                 parts += filter(len, [rows.take(np.flatnonzero(~is_ready))])
                 del rows
             parts.append(next(readers[sources[page]]))
-            size += parts[-1].nbytes + len(parts[-1]) * INDEX_BYTES
+            size += _weight(parts[-1])
         rows, parts = concat(parts), []
-        yield Round(rows, _order(rows.keys, rows.origins))
-
-    def _read_once(self, pages: Pages) -> Iterator[Rows]:
-        for number in range(len(pages)):
-            page = pages.read(self._cache, number)
-            if number in pages.last_in_file:
-                self._cache.remove(pages.file_of(number))
-            yield page
+        yield _Round(rows, _order(rows.keys, rows.origins))
 
 
-def _pieces(rounds: Iterable[Round]) -> Iterator[Rows]:
+def _pieces(rounds: Iterable[_Round]) -> Iterator[Rows]:
     """Unlike a loop, it lets go of each round before the next is made."""
     return chain.from_iterable(
         starmap(lambda rows, order: rows.pieces(_PIECE_BYTES, order), rounds)
     )
+
+
+def _weight(rows: Rows) -> int:
+    return rows.nbytes + len(rows) * INDEX_BYTES
 
 
 def _order(keys: Array, origins: Array) -> Array:
