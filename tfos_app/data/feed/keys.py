@@ -42,9 +42,10 @@ def order_sum(keys: Array, places: Array) -> int:
 
 def scramble(words: Array) -> Array:
     """The SplitMix64 finaliser. A dynamic table's first values depend on it too."""
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
-        words = (words ^ (words >> np.uint64(shift))) * np.uint64(factor)
-    return words
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        words = words ^ (words >> np.uint64(shift))
+        words *= np.uint64(factor)
+    return words ^ (words >> np.uint64(31))
 
 
 def salt(*seeds: object) -> np.uint64:

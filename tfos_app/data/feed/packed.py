@@ -254,16 +254,6 @@ def concat(parts: Sequence[Rows]) -> Rows:
     )
 
 
-def gathered(parts: Sequence[Rows], indices: Array) -> tuple[Rows, Array]:
-    """Those rows of `concat(parts)` without a copy of the others, and their indices now."""
-    starts, ascending = np.cumsum([0, *map(len, parts)]), np.argsort(indices)
-    wanted = indices[ascending]
-    by_part = zip(parts, starts, np.split(wanted, wanted.searchsorted(starts[1:-1])), strict=False)
-    order = np.empty_like(ascending)
-    order[ascending] = np.arange(len(order))
-    return concat([part.take(own - start) for part, start, own in by_part if len(own)]), order
-
-
 def reordered(parts: Sequence[Rows], order: Array) -> Rows:
     """`concat(parts).take(order)` for a permutation. Numbers are copied once, and not twice."""
     layout, types = parts[0].layout, parts[0].table.schema.types

@@ -14,7 +14,7 @@ import numpy as np
 
 from tfos_app.data.columns import Array
 from tfos_app.data.feed.cache import Pages, PageWriter, RowCache
-from tfos_app.data.feed.packed import Joiner, Rows, concat, gathered
+from tfos_app.data.feed.packed import Joiner, Rows, concat
 
 RUN_BYTES = 32 << 20
 PAGE_BYTES = 256 << 10
@@ -78,7 +78,7 @@ class Sorter:
             words = ([part.keys for part in parts], [part.origins for part in parts])
             order = _order(*map(np.concatenate, words))
             for indices in np.array_split(order, min(len(order), size // _ROUND_BYTES + 1)):
-                yield _Round(*gathered(parts, indices))
+                yield _gathered(parts, indices)
 
     def _write_run(self, rounds: Iterable[_Round]) -> None:
         writer, firsts = PageWriter(self._cache, next(self._names)), array("Q")
@@ -119,6 +119,24 @@ def _weight(rows: Rows) -> int:
     return rows.nbytes + len(rows) * INDEX_BYTES
 
 
+def _gathered(parts: Sequence[Rows], indices: Array) -> _Round:
+    """Those rows of `concat(parts)`, without a copy of the others."""
+    starts, ascending = np.cumsum([0, *map(len, parts)]), _order(indices, indices)
+    wanted, order = indices[ascending], np.empty_like(ascending)
+    order[ascending] = np.arange(len(order))
+    by_part = zip(parts, starts, np.split(wanted, wanted.searchsorted(starts[1:-1])), strict=False)
+    return _Round(concat([part.take(own - at) for part, at, own in by_part if len(own)]), order)
+
+
 def _order(keys: Array, origins: Array) -> Array:
-    order = np.argsort(keys)
-    return order if np.diff(keys[order]).all() else np.lexsort((origins, keys))
+    """`sort` is far faster than `argsort`, so each index rides below the top bits of its key."""
+    if not len(keys):
+        return np.arange(0)
+    words, bits = (keys - keys.min()).view(np.uint64), len(keys).bit_length()
+    words >>= np.uint64(max(0, int(words.max()).bit_length() + bits - 64))
+    words <<= np.uint64(bits)
+    words |= np.arange(len(keys), dtype=np.uint64)
+    words.sort()
+    if np.diff(words >> np.uint64(bits)).all():
+        return (words & np.uint64((1 << bits) - 1)).view(np.int64)
+    return np.lexsort((origins, keys))
