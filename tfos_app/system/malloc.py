@@ -11,6 +11,12 @@ def keep_freed(nbytes: int) -> None:
     _set(_MMAP_THRESHOLD, nbytes)
 
 
+def give_back() -> None:
+    """What has been freed and kept so far."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
 def share_one_arena() -> None:
     """Among later threads. Otherwise each would keep the most that it has ever held."""
     _set(_ARENA_MAX, 1)

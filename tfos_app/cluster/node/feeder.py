@@ -23,6 +23,7 @@ from tfos_app.data.feed.shuffle import Shuffler, Wave
 from tfos_app.data.sources import Assignment, read_pieces
 from tfos_app.errors import StorageError
 from tfos_app.spec import Cluster
+from tfos_app.system import malloc
 
 ROWS = "rows"
 """The cache's folder, in the scratch folder."""
@@ -171,6 +172,7 @@ class Feeder:
         for held in self._held.values():
             held.pages.fetch(self._cache)
         self._publish(is_kept)
+        malloc.give_back()
 
     def _publish(self, is_kept: bool) -> None:
         for held in self._held.values():

@@ -112,7 +112,7 @@ class Shuffler:
         for number, wave in enumerate(waves):
             for part in wave.read():
                 self.take(part)
-            (spool := self._spool(name, number)).close()
+            spool = self._spool(name, number)
             counts, summary = self._count(plan, number, spool)
             if plan.seed is not None:
                 self._rank(plan, number, rows, counts)
@@ -152,7 +152,7 @@ class Shuffler:
     def _count(self, plan: Partitioner, wave: int, spool: Spool) -> tuple[Array, Summary]:
         """Sends the tickets. Gives how many each worker has, and what is known of all pieces."""
         counts, first = np.zeros(plan.workers, np.int64), 0
-        for part in cut(spool.keys.read(), repeat(_TICKETS_AT_ONCE)):
+        for part in cut(filter(len, spool.keys()), repeat(_TICKETS_AT_ONCE)):
             numbers = np.arange(first, first := first + len(part)) * plan.workers + self._position
             tickets = Rows.of_words(part.keys, part.origins, ticket=numbers)
             ranks = plan.sorters_of(tickets.keys)
@@ -182,8 +182,8 @@ class Shuffler:
         """Returns the `order_sum` of the rows that this worker has spooled."""
         total, in_source = 0, _positions(summary)
         returned = self._take_sorter(plan.dataset, wave, _Hop.PLACES).sorted()
-        by_page = cut(returned, spool.rows.sizes)
-        for rows in spool.rows.read():
+        by_page = cut(returned, spool.sizes)
+        for rows in spool.rows():
             places = in_source(rows.origins) if plan.seed is None else next(by_page).origins
             total += order_sum(rows.keys, places)
             self._to_owners(plan, wave, rows.with_keys(places))

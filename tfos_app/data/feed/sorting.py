@@ -17,6 +17,8 @@ from tfos_app.data.feed.cache import Pages, PageWriter, RowCache
 from tfos_app.data.feed.packed import Joiner, Rows, concat
 
 RUN_BYTES = 32 << 20
+# So that the keys of a run are sorted in the processor's cache.
+_RUN_ROWS = 3 << 16
 PAGE_BYTES = 256 << 10
 _RUNS_AT_ONCE = 32
 _ROUND_BYTES = 4 << 20
@@ -53,7 +55,7 @@ class Sorter:
     def add(self, rows: Rows) -> None:
         with self._lock:
             self._hold(self._joiner.add(rows))
-            if self._held_bytes >= RUN_BYTES:
+            if self._held_bytes >= RUN_BYTES or sum(map(len, self._held)) >= _RUN_ROWS:
                 self._write_run(self._take_held())
 
     def sorted(self) -> Iterator[Rows]:

@@ -4,6 +4,8 @@ from array import array
 from collections import deque
 from collections.abc import Iterable, Iterator
 
+import numpy as np
+
 from tfos_app.data.feed.cache import PageWriter, RowCache
 from tfos_app.data.feed.packed import Joiner, Rows
 
@@ -11,43 +13,44 @@ _HELD_BYTES = 32 << 20
 _PAGE_BYTES = 2 << 20
 
 
-class Queue:
-    """Pages that are read once, after the last has come. A few stay in memory."""
-
-    def __init__(self, cache: RowCache, name: str, held_bytes: int) -> None:
-        self._cache, self._writer = cache, PageWriter(cache, name)
-        self._held, self._room = deque[Rows](), held_bytes
-        self.sizes = array("q")
-        """Each page's number of rows."""
-
-    def append(self, page: Rows) -> None:
-        self.sizes.append(len(page))
-        self._held.append(page)
-        self._room -= page.nbytes
-        while self._held and self._room < 0:
-            self._writer.append(self._held.popleft())
-
-    def read(self) -> Iterator[Rows]:
-        yield from self._writer.flush().read_once(self._cache)
-        while self._held:
-            yield self._held.popleft()
-
-
 class Spool:
-    """The keys are needed long before the rows, so they are also kept by themselves."""
+    """After the last row, `keys` is read once and then `rows`. A few rows never leave memory."""
 
     def __init__(self, cache: RowCache, name: str) -> None:
-        self.rows = Queue(cache, f"{name}-spool", _HELD_BYTES)
-        self.keys = Queue(cache, f"{name}-keys", _HELD_BYTES // 8)
-        self._joiner = Joiner(_PAGE_BYTES)
+        self._cache, self._joiner = cache, Joiner(_PAGE_BYTES)
+        self._rows, self._keys = (PageWriter(cache, f"{name}-{n}") for n in ("spool", "keys"))
+        self._held, self._room = deque[Rows](), _HELD_BYTES
+        # In one block. Many small ones among the pages would keep malloc from using those again.
+        self._words = bytearray()
+        self.sizes = array("q")
+        """Each page's number of rows."""
 
     def add(self, rows: Rows) -> None:
         self._append(self._joiner.add(rows))
 
-    def close(self) -> None:
+    def keys(self) -> Iterator[Rows]:
+        """With the origins, and no other column."""
         self._append(self._joiner.flush())
+        yield from self._keys.flush().read_once(self._cache)
+        yield self._take_words()
+
+    def rows(self) -> Iterator[Rows]:
+        yield from self._rows.flush().read_once(self._cache)
+        while self._held:
+            yield self._held.popleft()
 
     def _append(self, pages: Iterable[Rows]) -> None:
         for page in pages:
-            self.rows.append(page)
-            self.keys.append(Rows.of_words(page.keys, page.origins))
+            self.sizes.append(len(page))
+            self._words += np.column_stack([page.keys, page.origins.view(np.uint64)]).data
+            if len(self._words) >= _PAGE_BYTES:
+                self._keys.append(self._take_words())
+                self._keys.flush()
+            self._held.append(page)
+            self._room -= page.nbytes
+            while self._held and self._room < 0:
+                self._rows.append(self._held.popleft())
+
+    def _take_words(self) -> Rows:
+        words, self._words = self._words, bytearray()
+        return Rows.of_words(*np.frombuffer(words, np.uint64).reshape(-1, 2).T)
