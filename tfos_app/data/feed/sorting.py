@@ -85,7 +85,7 @@ class Sorter:
     def _write_run(self, rounds: Iterable[_Round]) -> None:
         writer, firsts = PageWriter(self._cache, next(self._names)), array("Q")
         for part in _pieces(rounds):
-            for page in part.pieces(PAGE_BYTES):
+            for page in part.pieces(PAGE_BYTES * part.nbytes // _weight(part)):
                 firsts.extend((page.keys[0], page.origins[0]))
                 writer.append(page)
         self._runs.append(_Run(writer.flush(), np.array(firsts, np.uint64).reshape(-1, 2)))
