@@ -18,7 +18,9 @@ _BATCH_BYTES = "spark.sql.execution.arrow.maxBytesPerBatch"
 _BATCH_ROWS = "spark.sql.execution.arrow.maxRecordsPerBatch"
 # It fits the processor's cache.
 _SMALL_BYTES = 4 << 20
-_SPARK_3_BATCH_BYTES = 32 << 20
+# But Python has work for each column of a batch, however short that is.
+_COLUMN_BYTES = 12 << 10
+_LARGE_BYTES = 32 << 20
 # Of a number, a date or an offset. An estimate is enough.
 _VALUE_BYTES = 8
 
@@ -26,12 +28,12 @@ BatchMap = Callable[[Iterator[pa.RecordBatch]], Iterator[pa.RecordBatch]]
 
 
 @contextlib.contextmanager
-def small_arrow_batches(spark: SparkSession) -> Iterator[None]:
+def small_arrow_batches(spark: SparkSession, columns: int = 1) -> Iterator[None]:
     """For the queries that start inside: asks for small batches."""
     if spark.version.startswith("3.") or spark.conf.get(_BATCH_BYTES, None) is not None:
         yield
         return
-    spark.conf.set(_BATCH_BYTES, _SMALL_BYTES)
+    spark.conf.set(_BATCH_BYTES, min(max(_SMALL_BYTES, columns * _COLUMN_BYTES), _LARGE_BYTES))
     try:
         yield
     finally:
@@ -44,7 +46,7 @@ def map_batches(frame: DataFrame, function: BatchMap, schema: types.StructType |
     most_rows = int(spark.conf.get(_BATCH_ROWS) or 0) if spark.version.startswith("3.") else 0
     if most_rows <= 0 or all(_is_fixed(field.dataType) for field in frame.schema):
         return frame.mapInArrow(function, schema)
-    padded = _padded(numbered(frame), max(1, _SPARK_3_BATCH_BYTES // most_rows))
+    padded = _padded(numbered(frame), max(1, _LARGE_BYTES // most_rows))
     return padded.mapInArrow(partial(_without_padding, function, frame.columns), schema)
 
 

@@ -31,6 +31,8 @@ _NUMBERS: dict[types.DataType, tuple[str, str, str, int]] = {
 # Any value gives the right answer, and a rare one gives it sooner.
 _RARE = -113
 _FEWEST_IN_A_BUNDLE = 32
+# Spark generates no code for this. Code for each of many columns takes seconds to compile.
+_INTERPRETED = "transform_values(map(0, 0), (k, v) -> {})[0]"
 
 _logger = logging.getLogger("tfos_app")
 
@@ -138,7 +140,7 @@ def select_bundled(frame: DataFrame, names: Sequence[str]) -> tuple[DataFrame, l
     if len(bundles) == len(names):
         return select_for_python(frame, names), bundles
     listed = (", ".join(fields[name][0] for name in bundle) for bundle in bundles)
-    texts = [f"array({each})" if "," in each else each for each in listed]
+    texts = [_INTERPRETED.format(f"array({each})") if "," in each else each for each in listed]
     chosen = numbered(numbered(frame).selectExpr(*texts))
     return select_for_python(chosen, chosen.columns), bundles
 

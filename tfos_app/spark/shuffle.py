@@ -57,7 +57,8 @@ def _keyed(source: Source, task_of: Sequence[int]) -> Any:
     if isinstance(source.data, RDD):
         split = partial(_split_rows, source.partitioner, task_of)
         return internals.java_bytes(source.data.mapPartitions(split))
-    with small_arrow_batches(source.data.sparkSession):
+    columns = source.partitioner.selection.sources_in(source.data.columns)
+    with small_arrow_batches(source.data.sparkSession, len(columns)):
         return internals.java_bytes(_mapped(source, task_of, _by_turns, "b binary"))
 
 
