@@ -64,9 +64,11 @@ def shards_of(waves, plan, folder, limit=math.inf):
 
     def run(node):
         try:
-            for held in shufflers[node].shuffle(
-                plan, [Wave(partial(read, node, n)) for n in range(len(waves))]
-            ):
+            own = [
+                Wave(partial(read, node, n), is_uneven=len(wave) < plan.workers)
+                for n, wave in enumerate(waves)
+            ]
+            for held in shufflers[node].shuffle(plan, own):
                 held.publish(folder / str(node))
         except ConnectionAbortedError:
             return None  # another node's error is the cause

@@ -13,6 +13,7 @@ from tfos_app.spark.frames import select_for_python
 
 LARGE = {
     "floats": "array_repeat(float(id), 150000)",
+    "in a list": "array(array(repeat(string(id % 10), 600000)))",
     "nested": "map('k', named_struct('a.b', array(repeat(string(id % 10), 600000))))",
 }
 
@@ -42,4 +43,11 @@ def test_rows_of_every_type_come_back_as_they_were(spark):
         (3, "", [], {}, (None, None), Vectors.sparse(9, {4: 2.0})),
     ]
     frame = spark.createDataFrame(rows, ["id", "text", "lists", "map", "pair", "vector"])
+    frame = frame.selectExpr("*", "array(named_struct('a`b c', text, 'd', array(text))) AS odd")
+    frame = frame.withColumn("vectors", functions.array("vector"))
+    assert map_batches(frame, lambda each: each, frame.schema).collect() == frame.collect()
+
+
+def test_a_table_of_many_strings_comes_back_as_it_was(spark):
+    frame = spark.range(3).selectExpr(*(f"string(id + {n}) AS s{n}" for n in range(700)))
     assert map_batches(frame, lambda each: each, frame.schema).collect() == frame.collect()

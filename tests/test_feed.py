@@ -26,6 +26,7 @@ from tfos_app.data.feed.order import Lanes, Schedule
 from tfos_app.data.feed.packed import Rows, concat, cut
 from tfos_app.data.feed.partition import Partitioner
 from tfos_app.data.feed.shard import ahead
+from tfos_app.data.feed.sorting import Sorter
 from tfos_app.data.folders.splits import Split, plan_splits, read_split
 from tfos_app.data.formats.tfrecord import wire
 from tfos_app.data.formats.tfrecord.framing import frame_records
@@ -186,6 +187,21 @@ def test_each_epoch_and_each_seed_has_other_batches(tmp_path):
     assert len({*epochs(0), *epochs(1)}) == 2 * 3 * 90
 
 
+words = st.integers(0, 2**64 - 1) | st.integers(0, 9) | st.integers(2**64 - 9, 2**64 - 1)
+
+
+@given(st.lists(st.lists(words, min_size=1, max_size=60), max_size=9))
+def test_the_sorter_orders_by_key_and_then_by_origin(parts):
+    origins, pairs = iter(range(999, 0, -1)), []
+    with small_buffers() as folder:
+        sorter = Sorter(RowCache(folder, math.inf, Staging("unused", 5)), "rows")
+        for keys in parts:
+            pairs += (own := [(key, next(origins)) for key in keys])
+            sorter.add(Rows.of_words(*np.array(own, np.uint64).T))
+        found = [zip(r.keys.tolist(), r.origins.tolist(), strict=True) for r in sorter.sorted()]
+    assert [pair for each in found for pair in each] == sorted(pairs)
+
+
 def test_the_order_never_changes(tmp_path):
     shards = shards_of([numbered([10])], Partitioner("train", EVERYTHING, 2, 0, 4), tmp_path)
     assert [batches_of(shards, 4, epoch) for epoch in (0, 1)] == ORDER
@@ -215,6 +231,17 @@ def test_early_waves_of_sorted_files_leave_every_label_in_the_rest(tmp_path):
     assert 400 < shards[0].dataset.early_rows < 800
     last_half = Counter(np.ravel(batches_of(shards, 100, 0)[100:]).tolist())
     assert len(last_half) == 10 and all(880 < count < 1120 for count in last_half.values())
+
+
+def test_the_reader_of_one_large_file_needs_no_more_disk_than_the_others():
+    plan = Partitioner("train", EVERYTHING, 4, 0, 8)
+    for files, is_uneven in ((1, True), (5, True), (8, False)):
+        source = Source(plan, "/", False, [Split(f"/part-{n}", 100) for n in range(files)])
+        assert [own.waves[0][2] for own in source.assignments().values()] == [is_uneven] * 4
+    batches = [{"id": np.arange(8_000).reshape(10, -1) + n} for n in range(80)]
+    with small_buffers() as folder:
+        peaks = [shard.cache.peak for shard in shards_of([[batches]], plan, folder)]
+    assert max(peaks) < 0.55 * 80 * 8_000 * 2
 
 
 def test_rows_on_the_store_are_found_by_a_node_with_an_empty_disk(tmp_path):

@@ -28,6 +28,7 @@ CORE = [
     "tests/test_inference.py::test_evaluate_covers_all_rows_of_any_source",
     "tests/test_run.py::test_roles_on_two_cores",
     "tests/test_run.py::test_every_type_arrives_whole",
+    "tests/test_run.py::test_the_sessions_settings_reach_every_stage_of_the_query",
     "tests/test_run.py::test_bad_rows_name_their_column",
     "tests/test_compat.py::test_more_nodes_than_slots_share_uneven_partitions_evenly",
     "tests/test_estimator.py::test_reads_the_pipeline_of_the_first_release",

@@ -57,7 +57,7 @@ class Attempts:
         if not stays and feed.payloads():
             plan = feed.job.sources[0].partitioner
             for part in plan.split(with_origins(0, [COLUMNS])):
-                self.feeders[nodes[0]].take(part)
+                self.feeders[nodes[0]].accept(part)
         with ThreadPoolExecutor(len(nodes)) as pool:
             list(pool.map(self._fill, nodes, feed.assignments()))
         feed.note_cached([reports[node][-1] for node in nodes])

@@ -153,6 +153,21 @@ def test_every_type_arrives_whole(every_type, in_process, tmp_path, kind):
     assert batch["grid"].dtype == (np.int64 if kind == "rdd" else np.int16)
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("shuffles", [False, True])
+def test_the_sessions_settings_reach_every_stage_of_the_query(spark, tmp_path, shuffles):
+    own = spark.newSession()
+    own.conf.set("spark.sql.adaptive.enabled", False)
+    own.conf.set("spark.sql.legacy.timeParserPolicy", "LEGACY")
+    parsed = "unix_timestamp(concat('2020-01-0', id + 1, ' or so'), 'yyyy-MM-dd')"
+    frame = own.range(1).selectExpr(f"coalesce({parsed}, -1) AS time")
+    frame = frame.repartition(2) if shuffles else frame
+    result = tfos.run(
+        lambda ctx: next(ctx.batches(1)), frame, cluster=tfos.Cluster(1), run_dir=tmp_path
+    )
+    assert result.values["worker:0"]["time"][0] == frame.first().time > 0
+
+
 @pytest.mark.parametrize(
     ("rows", "kind", "message"),
     [

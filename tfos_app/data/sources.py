@@ -18,6 +18,8 @@ from tfos_app.data.selection import Selection, source_of
 _PLANNED_READERS = 64
 FIRST_WAVE_SPLITS = 16
 FIRST_WAVE_BYTES = 32 << 20
+# Of one worker's bytes to the mean.
+_UNEVEN = 1.25
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 Pieces = dict[int, Split]
@@ -28,8 +30,8 @@ class Assignment:
     """One node's part in one data set."""
 
     partitioner: Partitioner
-    waves: list[tuple[Pieces, float]]
-    """For each: what this node reads, and the fraction of the source that is read by then."""
+    waves: list[tuple[Pieces, float, bool]]
+    """For each: what this node reads, and the `fraction` and `is_uneven` of a `Wave`."""
     keep: bool = False
     """Whether to put its rows on the run's store, for a restart."""
     kept: Dataset | None = None
@@ -65,12 +67,13 @@ class Source:
         plan, waves = self.partitioner, self.waves()
         sizes = list(accumulate(sum(split.size for split in wave.values()) for wave in waves))
         fractions = [(size + 1) / (sizes[-1] + 1) for size in sizes]
-        by_worker = zip(*(assign(wave, plan.workers) for wave in waves), strict=True)
-        pieces = dict(enumerate(by_worker))
+        assigned = [assign(wave, plan.workers) for wave in waves]
+        uneven, pieces = [*map(_is_uneven, assigned)], dict(enumerate(zip(*assigned, strict=True)))
         if plan.copy_to:
             pieces[plan.copy_to] = ({},) * len(waves)
         return {
-            n: Assignment(plan, [*zip(own, fractions, strict=True)]) for n, own in pieces.items()
+            n: Assignment(plan, [*zip(own, fractions, uneven, strict=True)])
+            for n, own in pieces.items()
         }
 
     def waves(self) -> list[Pieces]:
@@ -158,3 +161,8 @@ def assign(pieces: Pieces, workers: int) -> list[Pieces]:
         heapq.heapreplace(loads, (load + split.size, rank))
         assigned[rank][piece] = split
     return assigned
+
+
+def _is_uneven(assigned: Sequence[Pieces]) -> bool:
+    loads = [sum(split.size for split in pieces.values()) for pieces in assigned]
+    return max(loads) * len(loads) > _UNEVEN * sum(loads)

@@ -12,7 +12,7 @@ from functools import partial
 import pyarrow as pa
 from pyspark.sql import Column, DataFrame, SparkSession, functions, types
 
-from tfos_app.spark.frames import numbered, quoted
+from tfos_app.spark.frames import numbered
 
 _BATCH_BYTES = "spark.sql.execution.arrow.maxBytesPerBatch"
 _BATCH_ROWS = "spark.sql.execution.arrow.maxRecordsPerBatch"
@@ -55,12 +55,15 @@ def _padded(frame: DataFrame, bytes_per_row: int) -> DataFrame:
 
     It is written as SQL, since each Column costs many calls to the JVM.
     """
-    sizer = _Sizer()
-    size = _sum([sizer.bytes_in(field.name, field.dataType) for field in frame.schema])
-    row = f"struct({', '.join(frame.columns)}, true AS is_row)"
-    rows = f"concat(array({row}), array_repeat(null, int({size} div {bytes_per_row})))"
-    frame = frame.withColumns(sizer.unwrapped) if sizer.unwrapped else frame
-    return frame.selectExpr(f"inline({rows})")
+    names, kinds = frame.columns, {field.name: field.dataType for field in frame.schema}
+    twins = {f"{n}_": _plain(frame[n], kind) for n, kind in kinds.items() if _has_parts(kind)}
+    frame = frame.withColumns(twins)
+    measured = [field for field in frame.schema if f"{field.name}_" not in twins]
+    size = _sum([_bytes_in(field.name, field.dataType) for field in measured])
+    row = f"struct({', '.join(names)}, true AS is_row)"
+    return frame.selectExpr(
+        f"inline(concat(array({row}), array_repeat(null, int({size} / {bytes_per_row}))))"
+    )
 
 
 def _without_padding(
@@ -79,42 +82,48 @@ def _is_fixed(kind: types.DataType) -> bool:
     return not isinstance(kind, (types.StringType, types.BinaryType, *nested))
 
 
-class _Sizer:
-    def __init__(self) -> None:
-        self.unwrapped: dict[str, Column] = {}
-        """Columns that the sizes need, since SQL cannot look into a vector."""
+def _has_parts(kind: types.DataType) -> bool:
+    if isinstance(kind, types.ArrayType):
+        return _has_parts(kind.elementType)
+    return isinstance(kind, types.MapType | types.StructType | types.UserDefinedType)
 
-    def bytes_in(self, value: str, kind: types.DataType, depth: int = 0) -> str:
-        """Roughly, and never null. `depth` counts the arrays around it."""
-        match kind:
-            case types.StringType() | types.BinaryType():
-                size = f"octet_length({value})"
-            case types.UserDefinedType() if not depth:
-                name = f"unwrapped{len(self.unwrapped)}"
-                self.unwrapped[name] = functions.unwrap_udt(functions.expr(value))
-                size = self.bytes_in(name, kind.sqlType())
-            case types.UserDefinedType():
-                size = f"length(string({value}))"
-            case types.StructType():
-                parts = [(f"({value}).{quoted(part.name)}", part.dataType) for part in kind]
-                size = _sum([self.bytes_in(*part, depth) for part in parts])
-            case types.MapType():
-                lists = {"map_keys": kind.keyType, "map_values": kind.valueType}
-                parts = [(f"{f}({value})", types.ArrayType(item)) for f, item in lists.items()]
-                size = _sum([self.bytes_in(*part, depth) for part in parts])
-            case types.ArrayType(elementType=item) if _is_fixed(item):
-                size = f"size({value}) * {_VALUE_BYTES}L"
-            case types.ArrayType(elementType=item):
-                each = self.bytes_in(f"item{depth}", item, depth + 1)
-                size = f"aggregate({value}, 0L, (total, item{depth}) -> total + {each})"
-            case _:
-                return f"{_VALUE_BYTES}L"
-        # The size of a null array is -1 or null, by a setting.
-        return f"(greatest({size}, 0L) + {_VALUE_BYTES})"
+
+def _plain(value: Column, kind: types.DataType) -> Column:
+    """As arrays and structs alone, with names that SQL can take."""
+    match kind:
+        case types.UserDefinedType():
+            return _plain(functions.unwrap_udt(value), kind.sqlType())
+        case types.ArrayType(elementType=item) if _has_parts(item):
+            return functions.transform(value, lambda each: _plain(each, item))
+        case types.StructType():
+            parts = [_plain(value.getField(field.name), field.dataType) for field in kind]
+        case types.MapType():
+            keys = _plain(functions.map_keys(value), types.ArrayType(kind.keyType))
+            parts = [keys, _plain(functions.map_values(value), types.ArrayType(kind.valueType))]
+        case _:
+            return value
+    return functions.struct(*(part.alias(f"f{n}") for n, part in enumerate(parts)))
+
+
+def _bytes_in(value: str, kind: types.DataType) -> str:
+    """Roughly, and never null. It is a double, since Spark makes one chain of a sum of integers."""
+    match kind:
+        case types.StringType() | types.BinaryType():
+            size = f"octet_length({value})"
+        case types.StructType():
+            size = _sum([_bytes_in(f"{value}.{field.name}", field.dataType) for field in kind])
+        case types.ArrayType(elementType=item) if _is_fixed(item):
+            size = f"size({value}) * {_VALUE_BYTES}D"
+        case types.ArrayType(elementType=item):
+            size = f"aggregate({value}, 0D, (total, item) -> total + {_bytes_in('item', item)})"
+        case _:
+            return f"{_VALUE_BYTES}D"
+    # The size of a null array is -1 or null, by a setting.
+    return f"(greatest({size}, 0D) + {_VALUE_BYTES})"
 
 
 def _sum(terms: Sequence[str]) -> str:
     """As a shallow tree. A chain of a thousand would overflow Spark's stack."""
     if len(terms) < 2:
-        return terms[0] if terms else "0L"
+        return terms[0] if terms else "0D"
     return f"({_sum(terms[: len(terms) // 2])} + {_sum(terms[len(terms) // 2 :])})"

@@ -92,7 +92,7 @@ def _arrow_type(kind: types.DataType) -> pa.DataType:
 
 def exact_column(frame: DataFrame, name: str) -> Column:
     """Whatever its name holds."""
-    return frame[quoted(name)]
+    return frame[_quoted(name)]
 
 
 def plain_column(frame: DataFrame, name: str) -> Column:
@@ -116,7 +116,7 @@ def numbered(frame: DataFrame) -> DataFrame:
 def select_for_python(frame: DataFrame, names: Sequence[str]) -> DataFrame:
     """Under the names that `numbered` gives."""
     # By name, since each Column costs many calls to the JVM, and a table may have thousands.
-    chosen = numbered(frame.select([*map(quoted, names)]))
+    chosen = numbered(frame.select([*map(_quoted, names)]))
     special = types.ArrayType | types.UserDefinedType | types.YearMonthIntervalType
     fields = [field.name for field in chosen.schema if isinstance(field.dataType, special)]
     changed = {name: column_for_python(chosen, name) for name in fields}
@@ -145,7 +145,7 @@ def select_bundled(frame: DataFrame, names: Sequence[str]) -> tuple[DataFrame, l
     return select_for_python(chosen, chosen.columns), bundles
 
 
-def quoted(name: str) -> str:
+def _quoted(name: str) -> str:
     return "`" + name.replace("`", "``") + "`"
 
 

@@ -110,6 +110,18 @@ def partition_by(context: "SparkContext", sources: Sequence[Any], count: int) ->
     return RDD(values, context, NoOpSerializer())
 
 
+def pass_on_settings(spark: Any) -> None:
+    """To this thread and its jobs' tasks. Spark does so for a DataFrame's actions, not an RDD's."""
+    jvm, session = spark._jvm, spark._jsparkSession
+    session.setActiveSession(session)
+    settings = jvm.java.util.HashMap(session.sessionState().conf().settings())
+    for name in jvm.String.join("\n", settings.keySet()).split("\n"):
+        # The others may hold a store's or a catalog's keys, and jobs are logged.
+        if not name.startswith("spark.sql.") or name.startswith("spark.sql.catalog."):
+            settings.remove(name)
+    spark.sparkContext._jsc.sc().getLocalProperties().putAll(settings)
+
+
 def is_repeatable(data: Any) -> bool:
     """Whether Spark is known to give the same rows, in the same order, when it recomputes them."""
     if not hasattr(data, "_jdf"):

@@ -42,6 +42,11 @@ class ToTasks:
 
     sources: Sequence[Source]
 
+    def enter_thread(self) -> None:
+        for source in self.sources:
+            if not isinstance(source.data, RDD):
+                internals.pass_on_settings(source.data.sparkSession)
+
     def as_rdd(self, context: SparkContext, task_of: Sequence[int]) -> RDD[bytes]:
         """They stream to their task one by one, where Arrow would batch thousands."""
         keyed = [_keyed(source, task_of) for source in self.sources]

@@ -18,10 +18,13 @@ from tfos_app.spec import Cluster
 
 
 class Payloads(Protocol):
-    """Bytes for each task, which the launcher hands to that task's agents, unread.
+    """Bytes for each task, which the launcher hands to that task's first agent, unread.
 
     `task_of` has the task of each node.
     """
+
+    def enter_thread(self) -> None:
+        """In each thread whose Spark jobs may compute `as_rdd`."""
 
     def as_rdd(self, context: Any, task_of: Sequence[int]) -> Any:
         """With a partition for each task."""

@@ -52,7 +52,7 @@ def host_nodes(
         for part in map(pickle.loads, payloads):
             if first.ended.is_set():
                 break
-            first.guarded(first.feeder.take, part)
+            first.guarded(first.feeder.accept, part)
         else:
             for agent in agents:
                 agent.feeder.delivered.set()

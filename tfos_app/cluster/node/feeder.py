@@ -73,7 +73,7 @@ class Feeder:
         self._inherited_uri: str = (earlier or self)._cache.staging.uri
         Held.withdraw_all(scratch)
         self._is_closed = False
-        self.accept, self.take = self._shuffler.accept, self._shuffler.take
+        self.accept = self._shuffler.accept
         self.moved = False
         self.delivered = threading.Event()
         """Set when the launcher has handed over its last row."""
@@ -118,8 +118,8 @@ class Feeder:
             self._held[plan.dataset] = self._regained(plan, kept, assignment.kept_in, own)
             return not assignment.keep
         waves = [
-            Wave(partial(read_pieces, plan, pieces, number, last), fraction)
-            for number, (pieces, fraction) in enumerate(assignment.waves)
+            Wave(partial(read_pieces, plan, pieces, number, last), fraction, is_uneven)
+            for number, (pieces, fraction, is_uneven) in enumerate(assignment.waves)
         ]
         for held in self._shuffler.shuffle(plan, waves):
             self._held[plan.dataset] = held

@@ -45,7 +45,8 @@ def scramble(words: Array) -> Array:
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         words = words ^ (words >> np.uint64(shift))
         words *= np.uint64(factor)
-    return words ^ (words >> np.uint64(31))
+    words ^= words >> np.uint64(31)
+    return words
 
 
 def salt(*seeds: object) -> np.uint64:

@@ -26,7 +26,7 @@ from tfos_app.data.feed.cache import Pages, PageWriter, RowCache
 from tfos_app.data.feed.keys import order_sum, permuted
 from tfos_app.data.feed.order import Geometry, Lanes
 from tfos_app.data.feed.packed import Layout, Rows, cut
-from tfos_app.data.feed.partition import PIECE_SHIFT, Part, Partitioner, Summary, grouped
+from tfos_app.data.feed.partition import PIECE_SHIFT, Part, Partitioner, RowChunk, Summary, grouped
 from tfos_app.data.feed.shard import Dataset, Held
 from tfos_app.data.feed.sorting import INDEX_BYTES, Sorter
 from tfos_app.data.feed.spool import Spool
@@ -65,6 +65,8 @@ class Wave:
     """This worker's splits."""
     fraction: float = 1.0
     """Of the source's bytes, those in this wave and in the earlier ones."""
+    is_uneven: bool = False
+    """Whether a worker reads far more than its share, so that the others must spool some of it."""
 
 
 class Shuffler:
@@ -81,21 +83,18 @@ class Shuffler:
         self._reports: dict[tuple[str, int, str], dict[int, Any]] = defaultdict(dict)
         self._is_closed = False
 
-    def take(self, part: Part) -> None:
-        """From the source. Those from Spark must all come before `shuffle` begins."""
-        self._cache.moved()
-        if isinstance(part, Summary):
-            self._summary(part.dataset).add(part)
-        else:
-            self._spool(part.dataset, part.wave).add(part.rows)
-
-    def accept(self, message: ToSort | Report) -> None:
+    def accept(self, message: Part | ToSort | Report) -> None:
         """From any thread."""
         self._cache.moved()
+        if isinstance(message, RowChunk):
+            return self._spool(message.dataset, message.wave).add(message.rows)
         if isinstance(message, ToSort):
             return self._sorter(*message.sorter).add(message.rows)
         with self._arrived:
-            self._reports[message.stage][message.rank] = message.value
+            if isinstance(message, Summary):
+                self._summary(message.dataset).add(message)
+            else:
+                self._reports[message.stage][message.rank] = message.value
             return self._arrived.notify_all()
 
     def close(self) -> None:
@@ -105,13 +104,12 @@ class Shuffler:
             self._arrived.notify_all()
 
     def shuffle(self, plan: Partitioner, waves: Sequence[Wave]) -> Iterator[Held]:
-        """What this node holds after each wave."""
+        """What this node holds after each wave. Rows from Spark must have been accepted by now."""
         name, lanes = plan.dataset, plan.lanes_at(self._position)
         writer = PageWriter(self._cache, stored_as := f"{name}-{self._attempt}")
         rows, placed_sum, geometry, early_rows = 0, 0, None, 0
         for number, wave in enumerate(waves):
-            for part in wave.read():
-                self.take(part)
+            self._read(plan, number, wave)
             spool = self._spool(name, number)
             counts, summary = self._count(plan, number, spool)
             if plan.seed is not None:
@@ -148,6 +146,13 @@ class Shuffler:
         self._store(self._take_sorter(plan.dataset, 0, _Hop.ROWS), writer, lanes, geometry)
         dataset = replace(dataset, geometry=geometry, stored_as=stored_as)
         return Held(dataset, lanes, _checked(writer.flush(), lanes, dataset.rows))
+
+    def _read(self, plan: Partitioner, number: int, wave: Wave) -> None:
+        for turn, part in enumerate(wave.read(), self._position):
+            is_passed_on = wave.is_uneven and isinstance(part, RowChunk)
+            self._deliver(turn % plan.workers if is_passed_on else self._position, part)
+        if wave.is_uneven:
+            self._meet(plan, number, "read", None)
 
     def _count(self, plan: Partitioner, wave: int, spool: Spool) -> tuple[Array, Summary]:
         """Sends the tickets. Gives how many each worker has, and what is known of all pieces."""
@@ -229,9 +234,10 @@ class Shuffler:
         return self._summaries.setdefault(dataset, Summary(dataset))
 
     def _spool(self, dataset: str, wave: int) -> Spool:
-        if (key := (dataset, wave)) not in self._spools:
-            self._spools[key] = Spool(self._cache, f"{dataset}-{self._attempt}-wave{wave}")
-        return self._spools[key]
+        with self._arrived:
+            if (key := (dataset, wave)) not in self._spools:
+                self._spools[key] = Spool(self._cache, f"{dataset}-{self._attempt}-wave{wave}")
+            return self._spools[key]
 
     def _sorter(self, dataset: str, wave: int, hop: _Hop) -> Sorter:
         with self._arrived:

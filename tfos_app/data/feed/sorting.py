@@ -140,5 +140,5 @@ def _order(keys: Array, origins: Array) -> Array:
     words |= np.arange(len(keys), dtype=np.uint64)
     words.sort()
     if np.diff(words >> np.uint64(bits)).all():
-        return (words & np.uint64((1 << bits) - 1)).view(np.int64)
+        return np.asarray(words & np.uint64((1 << bits) - 1)).view(np.int64)
     return np.lexsort((origins, keys))

@@ -1,5 +1,6 @@
 """Rows that wait for their places, in the order in which a worker got them."""
 
+import threading
 from array import array
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -17,7 +18,7 @@ class Spool:
     """After the last row, `keys` is read once and then `rows`. A few rows never leave memory."""
 
     def __init__(self, cache: RowCache, name: str) -> None:
-        self._cache, self._joiner = cache, Joiner(_PAGE_BYTES)
+        self._cache, self._lock, self._joiner = cache, threading.Lock(), Joiner(_PAGE_BYTES)
         self._rows, self._keys = (PageWriter(cache, f"{name}-{n}") for n in ("spool", "keys"))
         self._held, self._room = deque[Rows](), _HELD_BYTES
         # In one block. Many small ones among the pages would keep malloc from using those again.
@@ -26,7 +27,9 @@ class Spool:
         """Each page's number of rows."""
 
     def add(self, rows: Rows) -> None:
-        self._append(self._joiner.add(rows))
+        """From any thread."""
+        with self._lock:
+            self._append(self._joiner.add(rows))
 
     def keys(self) -> Iterator[Rows]:
         """With the origins, and no other column."""

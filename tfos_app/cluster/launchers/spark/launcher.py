@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property, partial
+from functools import partial
 
 from pyspark import RDD, SparkContext
 
@@ -31,6 +31,8 @@ class SparkLauncher(Launcher):
         self._context = _running_context()
         self._asked = self._cluster = cluster
         self._payloads: Payloads | None = None
+        self._shuffled: RDD[bytes] | None = None
+        """Kept, so that a restart reads the same shuffle and does not compute the data again."""
         self._needs = needs
         self._fewest = self._layout = slots.layout_of(self._context, cluster)
 
@@ -59,13 +61,13 @@ class SparkLauncher(Launcher):
         if cluster.worker_count != self._cluster.worker_count:
             self._layout = slots.layout_of(self._context, cluster)
         if cluster != self._cluster or payloads is None:
-            vars(self).pop("_inputs", None)
+            self._shuffled = None
         self._cluster, self._payloads = cluster, payloads
 
     def start(self, config: AttemptConfig) -> SparkLaunch:
         most = self._asked.most_workers if self._asked.is_elastic else None
         if self._needs.outlasts_losses and self._may_divide and not self._layout.is_local:
-            return NodeJobs(self._context, self._layout, config, lambda _: self._inputs, most)
+            return NodeJobs(self._context, self._layout, config, lambda _: self._inputs(), most)
         return SparkLaunch(self._context, self._layout, partial(self._agents, config), most)
 
     def _agents(self, config: AttemptConfig, launch: SparkLaunch) -> RDD[None]:
@@ -73,18 +75,17 @@ class SparkLauncher(Launcher):
 
     def _stage(self, task: Callable[[Iterable[bytes]], list[None]]) -> RDD[None]:
         """Runs `task` on the payloads of each task of the layout."""
-        stage = self._inputs.barrier() if self._layout.barrier else self._inputs
-        return stage.mapPartitions(task)
+        inputs = self._inputs()
+        return (inputs.barrier() if self._layout.barrier else inputs).mapPartitions(task)
 
-    @cached_property
     def _inputs(self) -> RDD[bytes]:
-        """Kept, so that a restart reads the same shuffle and does not compute the data again."""
-        by_task = self._layout.nodes_by_task
         if self._payloads is None:
-            return self._context.parallelize([], len(by_task))
-        task_of = self._layout.task_of(self._cluster)
-        inputs: RDD[bytes] = self._payloads.as_rdd(self._context, task_of)
-        return inputs
+            return self._context.parallelize([], len(self._layout.nodes_by_task))
+        self._payloads.enter_thread()
+        if self._shuffled is None:
+            task_of = self._layout.task_of(self._cluster)
+            self._shuffled = self._payloads.as_rdd(self._context, task_of)
+        return self._shuffled
 
 
 def _running_context() -> SparkContext:

@@ -64,7 +64,7 @@ class TensorFlowOnSparkLauncher(SparkLauncher):
     def _agents(self, config: AttemptConfig, launch: SparkLaunch) -> RDD[None]:
         if self._payloads:
             # First, so that no node waits while the data is computed.
-            self._context.runJob(self._inputs, lambda _: [], [0])
+            self._context.runJob(self._inputs(), lambda _: [], [0])
         with _ONE_AT_A_TIME:
             launch.is_reserving = True
             nodes = self._reserve(config, launch)
