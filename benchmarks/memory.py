@@ -1,12 +1,16 @@
 """Peak memory of the nodes' processes and of their agents, apart from the page cache."""
 
 import re
+import time
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
 _COUNTED = re.compile(r"^Rss(?:Anon|Shmem):\s+(\d+) kB$", re.MULTILINE)
+# An agent's peak on MNIST is shorter than the time between two searches for processes.
+_READINGS, _READ_EVERY_S = 10, 0.01
 
 
 def held_bytes(status: str) -> int:
@@ -28,17 +32,24 @@ class Peaks:
         self.bytes: dict[str, int] = {}
 
     def sample(self) -> None:
-        for process in psutil.Process().children(recursive=True):
-            with suppress(psutil.Error, FileNotFoundError, ProcessLookupError):  # it just ended
-                self._note("largest", process)
-                command, parent = process.cmdline(), psutil.Process(process.ppid())
-                # A fork of the node is not the node.
-                if (role := role_of(command)) and not role_of(parent.cmdline()):
-                    self._note("ps" if role == "ps" else "node", process)
-                # A node may be the fork server's child, but its janitor is always its agent's.
-                if command[:1] == ["/bin/sh"] and "/tfos-node-" in command[-1]:
-                    self._note("agent", parent)
+        """Takes a tenth of a second."""
+        watched = [*_parts()]
+        for _ in range(_READINGS):
+            for part, pid in watched:
+                with suppress(FileNotFoundError, ProcessLookupError):  # it just ended
+                    held = held_bytes(Path(f"/proc/{pid}/status").read_text())
+                    self.bytes[part] = max(held, self.bytes.get(part, 0))
+            time.sleep(_READ_EVERY_S)
 
-    def _note(self, part: str, process: psutil.Process) -> None:
-        held = held_bytes(Path(f"/proc/{process.pid}/status").read_text())
-        self.bytes[part] = max(held, self.bytes.get(part, 0))
+
+def _parts() -> Iterator[tuple[str, int]]:
+    for process in psutil.Process().children(recursive=True):
+        yield "largest", process.pid
+        with suppress(psutil.Error):
+            command, parent = process.cmdline(), psutil.Process(process.ppid())
+            # A fork of the node is not the node.
+            if (role := role_of(command)) and not role_of(parent.cmdline()):
+                yield "ps" if role == "ps" else "node", process.pid
+            # A node may be the fork server's child, but its janitor is always its agent's.
+            if command[:1] == ["/bin/sh"] and "/tfos-node-" in command[-1]:
+                yield "agent", parent.pid

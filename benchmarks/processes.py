@@ -36,9 +36,13 @@ def take_charge() -> None:
 
 
 def run(
-    python: Path, entry: str, job: Job, deadline_s: float, watch: Callable[[], None] = lambda: None
+    python: Path,
+    entry: str,
+    job: Job,
+    deadline_s: float,
+    watch: Callable[[], None] = lambda: time.sleep(POLL_S),
 ) -> Any:
-    """Return `entry(job)`, run in a new folder under `job.scratch`; call `watch` meanwhile."""
+    """Return `entry(job)`, run in a new folder under `job.scratch`; `watch` spends the wait."""
     with (
         tempfile.TemporaryDirectory(dir=job.scratch) as name,
         # Apart from the scratch folder, because a Unix socket's path must be short.
@@ -91,7 +95,6 @@ def _wait(
         if time.monotonic() > end:
             return f"still running after {deadline_s:g} s (--deadline changes this)"
         watch()
-        time.sleep(POLL_S)
     return f"exit code {process.returncode}" if process.returncode else None
 
 

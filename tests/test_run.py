@@ -19,6 +19,7 @@ from pyspark.ml.linalg import Vectors
 
 import tfos_app as tfos
 from tests import processes
+from tfos_app.spark import internals
 
 TWO = tfos.Cluster(2)
 ALONE = tfos.Cluster(1, launcher=tfos.Local())
@@ -166,6 +167,10 @@ def test_the_sessions_settings_reach_every_stage_of_the_query(spark, tmp_path, s
         lambda ctx: next(ctx.batches(1)), frame, cluster=tfos.Cluster(1), run_dir=tmp_path
     )
     assert result.values["worker:0"]["time"][0] == frame.first().time > 0
+    with internals.under_settings(own):
+        assert frame.select("*").rdd.first() == frame.first()
+    assert own.sparkContext.getLocalProperty("spark.sql.legacy.timeParserPolicy") is None
+    assert spark.getActiveSession().conf.get("spark.sql.adaptive.enabled") == "true"
 
 
 @pytest.mark.parametrize(

@@ -36,6 +36,7 @@ from tfos_app.compat._params import (
 from tfos_app.errors import SpecError
 from tfos_app.spark import session
 from tfos_app.spark.frames import check_columns, exact_column
+from tfos_app.spark.internals import under_settings
 
 __all__ = ["Namespace", "TFEstimator", "TFModel", "TFParams"]
 
@@ -188,6 +189,8 @@ class TFEstimator(
             driver_ps_nodes=args.driver_ps_nodes,
             master_node=args.master_node,
         )
-        cluster.train(dataset.select([exact_column(dataset, n) for n in columns]).rdd, args.epochs)
+        chosen = dataset.select([exact_column(dataset, n) for n in columns])
+        with under_settings(dataset.sparkSession):
+            cluster.train(chosen.rdd, args.epochs)
         cluster.shutdown()
         return self._copyValues(TFModel(self.args))

@@ -3,8 +3,9 @@
 Importing this module does not import pyspark.
 """
 
+import contextlib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -120,6 +121,19 @@ def pass_on_settings(spark: Any) -> None:
         if not name.startswith("spark.sql.") or name.startswith("spark.sql.catalog."):
             settings.remove(name)
     spark.sparkContext._jsc.sc().getLocalProperties().putAll(settings)
+
+
+@contextlib.contextmanager
+def under_settings(spark: Any) -> Iterator[None]:
+    """`pass_on_settings` for the user's thread, which is left as it was."""
+    context, session = spark.sparkContext._jsc.sc(), spark._jsparkSession
+    properties, active = context.getLocalProperties().clone(), session.getActiveSession()
+    pass_on_settings(spark)
+    try:
+        yield
+    finally:
+        context.setLocalProperties(properties)
+        session.setActiveSession(active.get() if active.isDefined() else None)
 
 
 def is_repeatable(data: Any) -> bool:

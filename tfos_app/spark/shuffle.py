@@ -43,7 +43,8 @@ class ToTasks:
     sources: Sequence[Source]
 
     def enter_thread(self) -> None:
-        for source in self.sources:
+        # A job has one set of settings. Those of the training data's session win.
+        for source in reversed(self.sources):
             if not isinstance(source.data, RDD):
                 internals.pass_on_settings(source.data.sparkSession)
 

@@ -12,7 +12,7 @@ def keep_freed(nbytes: int) -> None:
 
 
 def give_back() -> None:
-    """What has been freed and kept so far."""
+    """Hands what is free to the kernel, even from between blocks that are in use."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 

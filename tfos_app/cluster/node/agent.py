@@ -44,7 +44,6 @@ def host_nodes(
     Each agent calls `on_formed` once the whole cluster has its places.
     """
     malloc.share_one_arena()  # the threads that receive rows take turns at sorting them
-    malloc.keep_freed(32 << 20)
     settings.adopt(config.stores)
     with contextlib.ExitStack() as stack:
         first, *_ = agents = [Agent(config, each, stack, on_formed) for each in placed]

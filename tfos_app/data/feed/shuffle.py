@@ -16,7 +16,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate, chain, repeat
+from itertools import accumulate, chain, count, repeat
 from typing import Any
 
 import numpy as np
@@ -148,9 +148,12 @@ class Shuffler:
         return Held(dataset, lanes, _checked(writer.flush(), lanes, dataset.rows))
 
     def _read(self, plan: Partitioner, number: int, wave: Wave) -> None:
-        for turn, part in enumerate(wave.read(), self._position):
-            is_passed_on = wave.is_uneven and isinstance(part, RowChunk)
-            self._deliver(turn % plan.workers if is_passed_on else self._position, part)
+        turns: dict[int, Iterator[int]] = defaultdict(lambda: count(self._position))
+        for part in wave.read():
+            if wave.is_uneven and isinstance(part, RowChunk):
+                self._deliver(next(turns[part.wave]) % plan.workers, part)
+            else:
+                self.accept(part)
         if wave.is_uneven:
             self._meet(plan, number, "read", None)
 
