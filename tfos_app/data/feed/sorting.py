@@ -16,9 +16,9 @@ from tfos_app.data.columns import Array
 from tfos_app.data.feed.cache import Pages, PageWriter, RowCache
 from tfos_app.data.feed.packed import Joiner, Rows, concat
 
-RUN_BYTES = 32 << 20
+RUN_BYTES = 28 << 20
 # So that the keys of a run are sorted in the processor's cache.
-_RUN_ROWS = 3 << 16
+_RUN_ROWS = 1 << 17
 PAGE_BYTES = 256 << 10
 _RUNS_AT_ONCE = 32
 _ROUND_BYTES = 4 << 20

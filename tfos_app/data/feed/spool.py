@@ -10,7 +10,7 @@ import numpy as np
 from tfos_app.data.feed.cache import PageWriter, RowCache
 from tfos_app.data.feed.packed import Joiner, Rows
 
-_HELD_BYTES = 32 << 20
+_HELD_BYTES = 24 << 20
 _PAGE_BYTES = 2 << 20
 
 
