@@ -42,7 +42,6 @@ def small_buffers():
         mock.patch.multiple(spool, _HELD_BYTES=2000, _PAGE_BYTES=3000),
         mock.patch.multiple(order, BLOCK_BYTES=600, WINDOW_BYTES=2400),
         mock.patch.object(cache, "FILE_BYTES", 3000),
-        mock.patch("tfos_app.data.feed.shuffle._TICKETS_AT_ONCE", 50),
         tempfile.TemporaryDirectory() as folder,
     ):
         yield Path(folder)
@@ -86,7 +85,9 @@ def shards_of(waves, plan, folder, limit=math.inf):
         for n in nodes
     ]
     shufflers = [Shuffler(caches[node], node, 1, send) for node in nodes]
-    with ThreadPoolExecutor(len(nodes)) as pool:
+    # The tests compare numbers of workers, and so also ranking with tickets and without.
+    narrow = mock.patch("tfos_app.data.feed.shuffle._NARROW_BYTES", plan.workers % 2 * 1000)
+    with narrow, ThreadPoolExecutor(len(nodes)) as pool:
         return list(pool.map(run, nodes))
 
 

@@ -4,7 +4,8 @@ The worker that got a row from the source spools it, and sends only a ticket wit
 worker that sorts that range of keys. Once all have counted, a ticket's rank among all tickets is
 known, and a seeded permutation of that rank is its row's place. So copies of a row, which have one
 key but not one rank, are spread like any other rows. The ticket returns with the place, and the row
-then travels once. The invariants:
+then travels once. A narrow row is its own ticket, and goes on from where it was ranked. The
+invariants:
 
 - Every worker goes through the same data sets and waves in the same order, in one thread.
 - What one node sends to another arrives in order, so a `Report` follows the rows that it speaks of.
@@ -32,8 +33,13 @@ from tfos_app.data.feed.sorting import INDEX_BYTES, Sorter
 from tfos_app.data.feed.spool import Spool
 from tfos_app.errors import TfosError
 
-_TICKETS_AT_ONCE = 1 << 15
+# Up to this size, sorting a row twice costs less than sorting its ticket twice and the row once.
+_NARROW_BYTES = 128
 _MESSAGE_BYTES = 2 << 20
+_LOST = "rows were lost or repeated on their way to a worker. Run the job again."
+
+_Placed = Iterator[tuple[Rows, Array]]
+"""Rows with their places."""
 
 
 class _Hop(enum.Enum):
@@ -109,14 +115,10 @@ class Shuffler:
         writer = PageWriter(self._cache, stored_as := f"{name}-{self._attempt}")
         rows, placed_sum, geometry, early_rows = 0, 0, None, 0
         for number, wave in enumerate(waves):
-            self._read(plan, number, wave)
-            spool = self._spool(name, number)
-            counts, summary = self._count(plan, number, spool)
-            if plan.seed is not None:
-                self._rank(plan, number, rows, counts)
-            own_sum = self._deal(plan, number, spool, summary)
-            placed_sum += sum(self._meet(plan, number, "dealt", own_sum))
-            early_rows, rows = rows, rows + int(counts.sum())
+            summary = self._read(plan, number, wave)
+            own = self._deal(plan, number, self._placed(plan, number, rows, summary))
+            counts, sums = zip(*self._meet(plan, number, "dealt", own), strict=True)
+            early_rows, rows, placed_sum = rows, rows + sum(counts), placed_sum + sum(sums)
             geometry = geometry or (_geometry(plan, summary) if rows else None)
             if geometry:
                 self._store(self._take_sorter(name, number, _Hop.ROWS), writer, lanes, geometry)
@@ -133,6 +135,8 @@ class Shuffler:
                 geometry=geometry or Geometry(lanes.count, 1, 1),
                 stored_as=stored_as,
             )
+            if dataset.is_complete and rows != summary.rows_by_piece.total():
+                raise TfosError(_LOST)
             yield Held(dataset, lanes, _checked(writer.flush(), lanes, rows))
 
     def deal_again(self, plan: Partitioner, dataset: Dataset, placed: Iterable[Rows]) -> Held:
@@ -147,55 +151,61 @@ class Shuffler:
         dataset = replace(dataset, geometry=geometry, stored_as=stored_as)
         return Held(dataset, lanes, _checked(writer.flush(), lanes, dataset.rows))
 
-    def _read(self, plan: Partitioner, number: int, wave: Wave) -> None:
+    def _read(self, plan: Partitioner, number: int, wave: Wave) -> Summary:
+        """Gives what is known of all pieces so far."""
         turns: dict[int, Iterator[int]] = defaultdict(lambda: count(self._position))
         for part in wave.read():
             if wave.is_uneven and isinstance(part, RowChunk):
                 self._deliver(next(turns[part.wave]) % plan.workers, part)
             else:
                 self.accept(part)
-        if wave.is_uneven:
-            self._meet(plan, number, "read", None)
-
-    def _count(self, plan: Partitioner, wave: int, spool: Spool) -> tuple[Array, Summary]:
-        """Sends the tickets. Gives how many each worker has, and what is known of all pieces."""
-        counts, first = np.zeros(plan.workers, np.int64), 0
-        for part in cut(filter(len, spool.keys()), repeat(_TICKETS_AT_ONCE)):
-            numbers = np.arange(first, first := first + len(part)) * plan.workers + self._position
-            tickets = Rows.of_words(part.keys, part.origins, ticket=numbers)
-            ranks = plan.sorters_of(tickets.keys)
-            counts += np.bincount(ranks, minlength=plan.workers)
-            if plan.seed is not None:
-                self._scatter((plan.dataset, wave, _Hop.TICKETS), tickets, ranks)
-        reports = self._meet(plan, wave, "counted", (counts, self._summary(plan.dataset)))
         summary = Summary(plan.dataset)
-        for _, part in reports:
-            summary.add(part)
+        for each in self._meet(plan, number, "read", self._summary(plan.dataset)):
+            summary.add(each)
         refuse(plan.selection.problems(summary.schema))
-        return np.sum([each for each, _ in reports], 0), summary
+        return summary
 
-    def _rank(self, plan: Partitioner, wave: int, start: int, counts: Array) -> None:
-        """Returns the tickets to their holders."""
-        first, total = int(counts[: self._position].sum()), int(counts.sum())
-        ranked = self._take_sorter(plan.dataset, wave, _Hop.TICKETS).sorted()
-        for tickets in cut(ranked, repeat(_TICKETS_AT_ONCE)):
-            ranks = np.arange(first, first := first + len(tickets))
-            places = start + permuted(ranks, total, "places", plan.seed, wave)
+    def _placed(self, plan: Partitioner, wave: int, start: int, summary: Summary) -> _Placed:
+        """Over all workers, each row of the wave once. `start` is the wave's first place."""
+        spool = self._spool(plan.dataset, wave)
+        if plan.seed is None:
+            in_source = _positions(summary)
+            return ((rows, in_source(rows.origins)) for rows in spool.read_rows())
+        if _row_bytes(summary) <= _NARROW_BYTES:
+            return self._ranked(plan, wave, start, spool.read_rows())
+        sorter = plan.dataset, wave, _Hop.PLACES
+        for tickets, places in self._ranked(plan, wave, start, self._tickets(plan, spool)):
             numbers, holders = np.divmod(tickets.column("ticket"), plan.workers)
-            sorter = plan.dataset, wave, _Hop.PLACES
             self._scatter(sorter, Rows.of_words(numbers, places), holders)
         self._meet(plan, wave, "ranked", None)
+        by_page = cut(self._take_sorter(*sorter).sorted(), spool.sizes)
+        return ((rows, next(by_page).origins) for rows in spool.read_rows())
 
-    def _deal(self, plan: Partitioner, wave: int, spool: Spool, summary: Summary) -> int:
-        """Returns the `order_sum` of the rows that this worker has spooled."""
-        total, in_source = 0, _positions(summary)
-        returned = self._take_sorter(plan.dataset, wave, _Hop.PLACES).sorted()
-        by_page = cut(returned, spool.sizes)
-        for rows in spool.rows():
-            places = in_source(rows.origins) if plan.seed is None else next(by_page).origins
-            total += order_sum(rows.keys, places)
+    def _tickets(self, plan: Partitioner, spool: Spool) -> Iterator[Rows]:
+        first = 0
+        for part in spool.read_keys():
+            numbers = np.arange(first, first := first + len(part)) * plan.workers + self._position
+            yield Rows.of_words(part.keys, part.origins, ticket=numbers)
+
+    def _ranked(self, plan: Partitioner, wave: int, start: int, parts: Iterable[Rows]) -> _Placed:
+        """Takes this worker's rows or tickets, and gives those in its range of keys."""
+        own, sorter = np.zeros(plan.workers, np.int64), (plan.dataset, wave, _Hop.TICKETS)
+        for rows in parts:
+            self._scatter(sorter, rows, sorters := plan.sorters_of(rows.keys))
+            own += np.bincount(sorters, minlength=plan.workers)
+        counts = np.sum(self._meet(plan, wave, "counted", own), 0)
+        first, total = int(counts[: self._position].sum()), int(counts.sum())
+        for rows in self._take_sorter(*sorter).sorted():
+            ranks = np.arange(first, first := first + len(rows))
+            yield rows, start + permuted(ranks, total, "places", plan.seed, wave)
+
+    def _deal(self, plan: Partitioner, wave: int, placed: _Placed) -> tuple[int, int]:
+        """Returns the number of those rows, and their `order_sum`."""
+        dealt = total = 0
+        for rows, places in placed:
+            dealt, total = dealt + len(rows), total + order_sum(rows.keys, places)
             self._to_owners(plan, wave, rows.with_keys(places))
-        return total
+        return dealt, total
 
     def _to_owners(self, plan: Partitioner, wave: int, placed: Rows) -> None:
         sorter = plan.dataset, wave, _Hop.ROWS
@@ -281,10 +291,10 @@ def _positions(summary: Summary) -> Callable[[Array], Array]:
 
 def _check_places(page: Rows, expected: Array) -> None:
     if not np.array_equal(page.keys.view(np.int64), expected):
-        raise TfosError("rows were lost or repeated on their way to a worker. Run the job again.")
+        raise TfosError(_LOST)
 
 
 def _checked(pages: Pages, lanes: Lanes, rows: int) -> Pages:
     if pages.starts[-1] != lanes.rows_before(rows):
-        raise TfosError("rows were lost on their way to a worker. Run the job again.")
+        raise TfosError(_LOST)
     return pages

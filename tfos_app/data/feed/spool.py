@@ -10,19 +10,20 @@ import numpy as np
 from tfos_app.data.feed.cache import PageWriter, RowCache
 from tfos_app.data.feed.packed import Joiner, Rows
 
+# A spool that stays below this is never written.
 _HELD_BYTES = 24 << 20
 _PAGE_BYTES = 2 << 20
 
 
 class Spool:
-    """After the last row, `keys` is read once and then `rows`. A few rows never leave memory."""
+    """After the last row, the keys may be read once, and then the rows."""
 
     def __init__(self, cache: RowCache, name: str) -> None:
         self._cache, self._lock, self._joiner = cache, threading.Lock(), Joiner(_PAGE_BYTES)
         self._rows, self._keys = (PageWriter(cache, f"{name}-{n}") for n in ("spool", "keys"))
         self._held, self._room = deque[Rows](), _HELD_BYTES
         # In one block. Many small ones among the pages would keep malloc from using those again.
-        self._words = bytearray()
+        self._words, self._has_keys = bytearray(), True
         self.sizes = array("q")
         """Each page's number of rows."""
 
@@ -31,13 +32,18 @@ class Spool:
         with self._lock:
             self._append(self._joiner.add(rows))
 
-    def keys(self) -> Iterator[Rows]:
+    def read_keys(self) -> Iterator[Rows]:
         """With the origins, and no other column."""
         self._append(self._joiner.flush())
+        self._has_keys = False
         yield from self._keys.flush().read_once(self._cache)
-        yield self._take_words()
+        yield from filter(len, [self._take_words()])
 
-    def rows(self) -> Iterator[Rows]:
+    def read_rows(self) -> Iterator[Rows]:
+        if self._has_keys:
+            self._append(self._joiner.flush())
+            for name in self._keys.flush().files:
+                self._cache.remove(name)
         yield from self._rows.flush().read_once(self._cache)
         while self._held:
             yield self._held.popleft()
