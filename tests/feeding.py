@@ -86,7 +86,7 @@ def shards_of(waves, plan, folder, limit=math.inf):
     ]
     shufflers = [Shuffler(caches[node], node, 1, send) for node in nodes]
     # The tests compare numbers of workers, and so also ranking with tickets and without.
-    narrow = mock.patch("tfos_app.data.feed.shuffle._NARROW_BYTES", plan.workers % 2 * 1000)
+    narrow = mock.patch("tfos_app.data.feed.shuffle._NARROW_BYTES", 1000 if plan.workers % 2 else 0)
     with narrow, ThreadPoolExecutor(len(nodes)) as pool:
         return list(pool.map(run, nodes))
 

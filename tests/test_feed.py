@@ -27,13 +27,14 @@ from tfos_app.data.feed.packed import Rows, concat, cut
 from tfos_app.data.feed.partition import Partitioner
 from tfos_app.data.feed.shard import ahead
 from tfos_app.data.feed.sorting import Sorter
+from tfos_app.data.feed.spool import Spool
 from tfos_app.data.folders.splits import Split, plan_splits, read_split
 from tfos_app.data.formats.tfrecord import wire
 from tfos_app.data.formats.tfrecord.framing import frame_records
 from tfos_app.data.objects import batches_from_rows, from_function
 from tfos_app.data.selection import Selection
 from tfos_app.data.sources import Source
-from tfos_app.errors import SpecError
+from tfos_app.errors import SpecError, TfosError
 
 # Checkpoints count on it.
 ORDER = [[[0, 1, 2, 8], [6, 5, 4, 9], [3, 7]], [[3, 5, 4, 9], [0, 7, 2, 8], [6, 1]]]
@@ -231,6 +232,12 @@ def test_early_waves_of_sorted_files_leave_every_label_in_the_rest(tmp_path):
     assert 400 < shards[0].dataset.early_rows < 800
     last_half = Counter(np.ravel(batches_of(shards, 100, 0)[100:]).tolist())
     assert len(last_half) == 10 and all(880 < count < 1120 for count in last_half.values())
+
+
+def test_rows_that_were_counted_and_never_came_are_an_error(tmp_path, monkeypatch):
+    monkeypatch.setattr(Spool, "add", lambda *_: None)
+    with pytest.raises(TfosError, match="lost or repeated"):
+        shards_of([numbered([9])], Partitioner("train", EVERYTHING, 2, 0), tmp_path)
 
 
 def test_the_reader_of_one_large_file_needs_no_more_disk_than_the_others():

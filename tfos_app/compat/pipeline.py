@@ -177,6 +177,9 @@ class TFEstimator(
         if self.getInputMode() != TFCluster.InputMode.SPARK:
             raise SpecError("TFEstimator always feeds from Spark. Leave the input mode as it is.")
         args, columns = self.merge_args_params(), self._input_columns(dataset)
+        # This may run the query's shuffles, so no node should hold a slot yet.
+        with under_settings(dataset.sparkSession):
+            rows = dataset.select([exact_column(dataset, n) for n in columns]).rdd
         cluster = TFCluster.run(
             dataset.sparkSession.sparkContext,
             self.train_fn,
@@ -189,8 +192,7 @@ class TFEstimator(
             driver_ps_nodes=args.driver_ps_nodes,
             master_node=args.master_node,
         )
-        chosen = dataset.select([exact_column(dataset, n) for n in columns])
         with under_settings(dataset.sparkSession):
-            cluster.train(chosen.rdd, args.epochs)
+            cluster.train(rows, args.epochs)
         cluster.shutdown()
         return self._copyValues(TFModel(self.args))

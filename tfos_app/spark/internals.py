@@ -132,8 +132,9 @@ def under_settings(spark: Any) -> Iterator[None]:
     try:
         yield
     finally:
-        context.setLocalProperties(properties)
-        session.setActiveSession(active.get() if active.isDefined() else None)
+        with contextlib.suppress(Exception):  # if the JVM is gone, the first error says more
+            context.setLocalProperties(properties)
+            session.setActiveSession(active.get() if active.isDefined() else None)
 
 
 def is_repeatable(data: Any) -> bool:

@@ -7,7 +7,8 @@ key but not one rank, are spread like any other rows. The ticket returns with th
 then travels once. A narrow row is its own ticket, and goes on from where it was ranked. The
 invariants:
 
-- Every worker goes through the same data sets and waves in the same order, in one thread.
+- Every node goes through the same data sets, waves and meetings in the same order, in one thread.
+  So each choice of a way follows from the summary of all workers, and never from a node's own.
 - What one node sends to another arrives in order, so a `Report` follows the rows that it speaks of.
 - Taking a message never waits for another node.
 """
@@ -168,18 +169,20 @@ class Shuffler:
     def _placed(self, plan: Partitioner, wave: int, start: int, summary: Summary) -> _Placed:
         """Over all workers, each row of the wave once. `start` is the wave's first place."""
         spool = self._spool(plan.dataset, wave)
+        del self._spools[plan.dataset, wave]
         if plan.seed is None:
             in_source = _positions(summary)
-            return ((rows, in_source(rows.origins)) for rows in spool.read_rows())
-        if _row_bytes(summary) <= _NARROW_BYTES:
-            return self._ranked(plan, wave, start, spool.read_rows())
-        sorter = plan.dataset, wave, _Hop.PLACES
-        for tickets, places in self._ranked(plan, wave, start, self._tickets(plan, spool)):
-            numbers, holders = np.divmod(tickets.column("ticket"), plan.workers)
-            self._scatter(sorter, Rows.of_words(numbers, places), holders)
-        self._meet(plan, wave, "ranked", None)
-        by_page = cut(self._take_sorter(*sorter).sorted(), spool.sizes)
-        return ((rows, next(by_page).origins) for rows in spool.read_rows())
+            yield from ((rows, in_source(rows.origins)) for rows in spool.read_rows())
+        elif _row_bytes(summary) <= _NARROW_BYTES:
+            yield from self._ranked(plan, wave, start, spool.read_rows())
+        else:
+            sorter = plan.dataset, wave, _Hop.PLACES
+            for tickets, places in self._ranked(plan, wave, start, self._tickets(plan, spool)):
+                numbers, holders = np.divmod(tickets.column("ticket"), plan.workers)
+                self._scatter(sorter, Rows.of_words(numbers, places), holders)
+            self._meet(plan, wave, "ranked", None)
+            by_page = cut(self._take_sorter(*sorter).sorted(), spool.sizes)
+            yield from ((rows, next(by_page).origins) for rows in spool.read_rows())
 
     def _tickets(self, plan: Partitioner, spool: Spool) -> Iterator[Rows]:
         first = 0
@@ -191,8 +194,8 @@ class Shuffler:
         """Takes this worker's rows or tickets, and gives those in its range of keys."""
         own, sorter = np.zeros(plan.workers, np.int64), (plan.dataset, wave, _Hop.TICKETS)
         for rows in parts:
-            self._scatter(sorter, rows, sorters := plan.sorters_of(rows.keys))
-            own += np.bincount(sorters, minlength=plan.workers)
+            self._scatter(sorter, rows, rankers := plan.sorters_of(rows.keys))
+            own += np.bincount(rankers, minlength=plan.workers)
         counts = np.sum(self._meet(plan, wave, "counted", own), 0)
         first, total = int(counts[: self._position].sum()), int(counts.sum())
         for rows in self._take_sorter(*sorter).sorted():

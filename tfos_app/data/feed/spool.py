@@ -10,7 +10,7 @@ import numpy as np
 from tfos_app.data.feed.cache import PageWriter, RowCache
 from tfos_app.data.feed.packed import Joiner, Rows
 
-# A spool that stays below this is never written.
+# Rows are written only if there are more than this, and then all of them.
 _HELD_BYTES = 24 << 20
 _PAGE_BYTES = 2 << 20
 
@@ -23,7 +23,7 @@ class Spool:
         self._rows, self._keys = (PageWriter(cache, f"{name}-{n}") for n in ("spool", "keys"))
         self._held, self._room = deque[Rows](), _HELD_BYTES
         # In one block. Many small ones among the pages would keep malloc from using those again.
-        self._words, self._has_keys = bytearray(), True
+        self._words, self._were_keys_read = bytearray(), False
         self.sizes = array("q")
         """Each page's number of rows."""
 
@@ -35,15 +35,15 @@ class Spool:
     def read_keys(self) -> Iterator[Rows]:
         """With the origins, and no other column."""
         self._append(self._joiner.flush())
-        self._has_keys = False
+        self._were_keys_read = True
         yield from self._keys.flush().read_once(self._cache)
         yield from filter(len, [self._take_words()])
 
     def read_rows(self) -> Iterator[Rows]:
-        if self._has_keys:
-            self._append(self._joiner.flush())
-            for name in self._keys.flush().files:
-                self._cache.remove(name)
+        self._append(self._joiner.flush())
+        for name in () if self._were_keys_read else self._keys.flush().files:
+            self._cache.remove(name)
+            self._cache.moved()
         yield from self._rows.flush().read_once(self._cache)
         while self._held:
             yield self._held.popleft()
